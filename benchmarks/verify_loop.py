@@ -7,17 +7,16 @@ The weights are random, so no download is needed; energy comes from NVML.
 """
 
 import argparse
-import contextlib
 import json
-import re
 import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
+
+from own_server import WATTLINE, starting
 
 from wattline.passport.store import load_passport
 
-WATTLINE = [sys.executable, "-m", "wattline"]
+SETTINGS = ("weights", "kv", "max_sequences", "max_step_tokens", "max_length")
 FIGURES = ("tpot_p50_ms", "tpot_p95_ms", "ttft_p50_ms", "joules_per_accepted_token")
 JUDGED = ("tpot_p50_ms", "joules_per_accepted_token")
 
@@ -27,21 +26,6 @@ def wattline(*args: object) -> dict:
     if done.returncode > 1 or not done.stdout:
         sys.exit(2)
     return json.loads(done.stdout)
-
-
-@contextlib.contextmanager
-def engine(model: str, setup: dict, device: str) -> Iterator[str]:
-    settings = ("weights", "kv", "max_sequences", "max_step_tokens", "max_length")
-    flags = [f"--{name.replace('_', '-')}={setup[name]}" for name in settings]
-    command = [*WATTLINE, "generate", model, "--random-weights", "--serve", "--port=0", f"--device={device}", *flags]
-    with subprocess.Popen([*command, "--json"], stdout=subprocess.PIPE, text=True) as process:
-        try:
-            found = next(filter(None, (re.search(r"http://[\d.:]+/v1", line) for line in process.stdout)), None)
-            if found is None:
-                sys.exit("the engine did not start")
-            yield found[0]
-        finally:
-            process.terminate()
 
 
 def shown(title: str, result: dict, within: float) -> bool:
@@ -86,28 +70,15 @@ def main() -> int:
         if (best := wattline("plan", *question, *choices[name], "--out", folder)["best"]) is None:
             sys.exit("no set-up on one GPU meets the target; loosen --ttft or --tpot")
         print(f"{name}: {best['setup']['weights']} weights, {best['setup']['kv']} KV", flush=True)
-        with engine(args.model, best["setup"], args.device) as url:
-            common = [
-                "verify",
-                folder,
-                "--url",
-                url,
-                *meter,
-                "--warmup",
-                48,
-                "--duration",
-                f"{args.seconds}s",
-                "--start",
-            ]
-            first = wattline(
-                *common, f"{args.starts[0]}s", "--uncalibrated", "--recalibrate", "--out", folder / "first"
-            )
+        with starting(args.model, device=args.device, **{key: best["setup"][key] for key in SETTINGS}) as address:
+            common = ["verify", folder, "--url", address(), *meter, "--warmup", 48, "--duration", f"{args.seconds}s"]
+            starts = [("--start", f"{start_s}s") for start_s in args.starts]
+            first = wattline(*common, *starts[0], "--uncalibrated", "--recalibrate", "--out", folder / "first")
             held &= shown("before recalibration", first, 0.10)
             if first["recalibration"]:
-                print(
-                    "    factors:", {k: round(v, 3) for k, v in first["recalibration"]["deployment"]["factors"].items()}
-                )
-            second = wattline(*common, f"{args.starts[1]}s", "--out", folder / "second")
+                factors = first["recalibration"]["deployment"]["factors"]
+                print("    factors:", {key: round(factor, 3) for key, factor in factors.items()})
+            second = wattline(*common, *starts[1], "--out", folder / "second")
             held &= shown("another stretch, after it", second, 0.05)
         if energy := second["figures"]["joules_per_accepted_token"]["measured"]:
             joules[name] = energy["value"]

@@ -20,10 +20,16 @@ def own_table(monkeypatch, tmp_path):
 
 def test_the_winner_is_used_and_the_rates_reach_the_passport(wattline, tmp_path):
     save_passport(tmp_path / "passport.json", replace(load_passport("h100-sxm"), identity=card_of().identity()))
-    result = wattline(*QUICK, "--by", "energy", "--passport", tmp_path, "--json").json
+    result = wattline(*QUICK, "--passport", tmp_path, "--json").json
+    assert result["rankings"][0]["finalists"][0]["energy_mj"] is None
     winner = Variant(**result["rankings"][0]["finalists"][0]["variant"])
     assert table.choose(Problem("w8a8", 4, 2048, 2048), result["gpu"], 132) == winner
     assert load_passport(tmp_path).kernel_rates["w8a8"].tflops.value == result["rates"]["w8a8"]["tflops"]["value"]
+
+
+def test_ranking_by_energy_puts_the_thriftiest_first(wattline):
+    finalists = wattline(*QUICK[:-1], "500ms", "--by", "energy", "--json").json["rankings"][0]["finalists"]
+    assert 0 < finalists[0]["energy_mj"] == min(trial["energy_mj"] for trial in finalists)
 
 
 def test_another_cards_passport_is_refused(wattline, tmp_path):

@@ -122,6 +122,7 @@ def test_what_is_tuned():
         (["--scheme", "int3"], "choose one of"),
         (["--by", "watts"], "time or by energy"),
         (["--hold", "3"], "with a unit"),
+        (["--by", "energy", "--hold", "100ms"], "power cannot be read"),
         ([], "sees no GPU"),
     ],
 )

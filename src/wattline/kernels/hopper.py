@@ -45,7 +45,11 @@ def problem_of(m: int, weight: Packed, activations: Activations) -> Problem:
 
 def compile_ahead(problems: Iterable[Problem], dtype: torch.dtype, device: int) -> None:
     """Compile what these products need on all cores, so that no first call waits for it."""
-    distinct = {(p.scheme, p.group_size, p.zeros, choose(p, *card(device))): p for p in problems}
+    compile_variants(((problem, choose(problem, *card(device))) for problem in problems), dtype)
+
+
+def compile_variants(wanted: Iterable[tuple[Problem, Variant]], dtype: torch.dtype) -> None:
+    distinct = {(p.scheme, p.group_size, p.zeros, variant): p for p, variant in wanted}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda key: matmul_code(distinct[key], key[-1], dtype), distinct))
 

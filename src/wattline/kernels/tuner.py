@@ -47,7 +47,8 @@ class _Bench:
     def sustained(self, variant: Variant) -> tuple[float, float | None]:
         graph, calls = self._timer.capture(self._pair(variant), self._pairs), 2 * self._pairs
         held = sustain(graph.replay, self._seconds, card=self._card, graph=False)
-        return held.time_s / calls * 1e6, None if held.energy_j is None else held.energy_j / calls * 1e3
+        energy_j = held.energy_j if self._seconds >= tuning.LEAST_ENERGY_S else None
+        return held.time_s / calls * 1e6, None if energy_j is None else energy_j / calls * 1e3
 
 
 def tune(
@@ -58,6 +59,7 @@ def tune(
     progress: Callable[[int, int, Problem], None] | None = None,
 ) -> Tuning:
     """Tune on the current GPU. Each winner is stored at once, so an interrupted run keeps what it found."""
+    tuning.check_hold(objective, seconds)
     gpu, sms = _hopper_card()
     card, rankings = card_of(), list[Ranking]()
     table.read_choices(table.table_path(gpu))  # a damaged file is better found now than after the first shape
@@ -66,6 +68,7 @@ def tune(
         if not same_card(read_passport(passport).identity, card.identity()):
             raise UserError(f"{passport} is another card's passport; make this one's with `wattline assess`")
         problems = tuning.with_rate_problems(problems)
+    _compile(problems, sms)
     for done, problem in enumerate(problems):
         if progress:
             progress(done, len(problems), problem)
@@ -85,6 +88,13 @@ def _hopper_card() -> tuple[str, int]:
         raise UserError(f"{torch.cuda.get_device_name()} runs one fixed kernel; only an H100 or H200 can be tuned")
     properties = torch.cuda.get_device_properties()
     return properties.name, properties.multi_processor_count
+
+
+def _compile(problems: Sequence[Problem], sms: int) -> None:
+    """On all cores and before any timing, so that the card does not cool between one variant and the next."""
+    from wattline.kernels import hopper
+
+    hopper.compile_variants(((p, variant) for p in problems for variant in candidates(p, sms)), torch.bfloat16)
 
 
 def _ranked(problem: Problem, sms: int, card: Device, objective: Objective, seconds: float) -> Ranking:

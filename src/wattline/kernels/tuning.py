@@ -18,6 +18,7 @@ from wattline.workload.model import load_model
 TOKENS = (1, 16, 32, 256, 4096)
 RATE_SHAPE, RATE_TOKENS = (28672, 4096), (1, 4096)  # large enough that a launch costs next to nothing
 _RATE_SPREAD = 0.03  # each rate comes from one run; this allows for the next one
+LEAST_ENERGY_S = 0.5  # the board reports its power ten times a second, and only the second half of a run counts
 _LARGEST = 2**20
 # A variant goes on to the long run if its burst is among so many best, and within this factor of the very best.
 # One that saves energy may well be a little slower, so more go on.
@@ -67,6 +68,13 @@ def parse_objective(text: str) -> Objective:
     if text not in _FINALISTS:
         raise UserError(f"variants are ranked by time or by energy, not by {text!r}")
     return text
+
+
+def check_hold(objective: Objective, seconds: float) -> None:
+    if objective == "energy" and seconds < LEAST_ENERGY_S:
+        raise UserError(
+            f"power cannot be read in {seconds:g} s; to rank by energy, --hold for {LEAST_ENERGY_S} s or more"
+        )
 
 
 def requested(

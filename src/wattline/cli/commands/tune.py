@@ -46,6 +46,7 @@ def tune(
 
     problems = tuning.requested(model or (), shape or (), tokens, scheme or ())
     objective, seconds = tuning.parse_objective(by), parse_duration_s(hold, "--hold")
+    tuning.check_hold(objective, seconds)
     require("gpu", "torch")
     from wattline.kernels import tuner
 

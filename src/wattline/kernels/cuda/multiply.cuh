@@ -81,7 +81,7 @@ DEVICE void multiply(Sums& sums, Ring& ring, const Walk& walk, int warp) {
 
 #else
 
-DEVICE void product(Sums& sums, u64 w, u64 x) {
+template <int ADDS = 1> DEVICE void product(Sums& sums, u64 w, u64 x) {
 #if INT8
 #define SIGNS ""
 #elif DENSE  // byte for byte as with 8 bits: a step takes 32 bytes of each row
@@ -89,26 +89,37 @@ DEVICE void product(Sums& sums, u64 w, u64 x) {
 #else
 #define SIGNS ", 1, 1"
 #endif
-  asm volatile("wgmma.mma_async.sync.aligned." WGMMA " " SUMS_TEXT ", " IN0 ", " IN1 ", 1" SIGNS ";"
-               : SUMS(sums) : "l"(w), "l"(x));
+  asm volatile("wgmma.mma_async.sync.aligned." WGMMA " " SUMS_TEXT ", " IN0 ", " IN1 ", " IN2 SIGNS ";"
+               : SUMS(sums) : "l"(w), "l"(x), "n"(ADDS));
 }
 
 DEVICE void multiply(Sums& sums, Ring& ring, const Walk& walk, int warp) {
+  // FP8 tensor cores drop what is small beside their sum. Where registers allow, each stage starts a sum of its own.
+  constexpr bool AFRESH = !INT8 && !DENSE && TOKENS <= 64;
   // Narrow tiles wait on memory, so they free a stage at once. Wide ones keep the tensor cores a stage ahead.
-  constexpr int PENDING = TOKENS > 32;
+  constexpr int PENDING = TOKENS > 32 && !AFRESH;
+  Sums fresh = {};
+  Sums& into = AFRESH ? fresh : sums;
   u32 last = 0;
-  pin(sums);
+  pin(into);
 #pragma unroll 1
   for (int k = 0; k < walk.k_count; ++k, ring.advance()) {
     await(ring.full(), ring.parity);
     const u64 w = operand(ring.w() + warp / 4 * BLOCK_BYTES), x = operand(ring.x());
     begin_products();
+    product<!AFRESH>(into, w, x);
 #pragma unroll
-    for (int step = 0; step < 4; ++step) product(sums, w + 2 * step, x + 2 * step);
+    for (int step = 1; step < 4; ++step) product(into, w + 2 * step, x + 2 * step);
     commit_products();
     await_products<PENDING>();
     if (!PENDING || k > 0) release(PENDING ? last : ring.empty(), walk);
     last = ring.empty();
+    if (AFRESH) {
+      pin(fresh);
+#pragma unroll
+      for (int i = 0; i < 4 * OCTETS; ++i) sums[i] += fresh[i];
+      pin(fresh);
+    }
   }
   await_products<0>();
   pin(sums);
