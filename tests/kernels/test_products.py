@@ -185,6 +185,16 @@ def test_each_variant_is_right_and_repeats_itself(backend, scheme, m, n):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+@pytest.mark.parametrize("m", [1, 64])
+def test_small_terms_count_beside_an_outlier_in_fp8(backend, m):
+    x = torch.ones(64, 16384, device="cuda", dtype=torch.float16) / 64
+    x[:, 0] = 448 / 64
+    found = backend.matmul(x[:m], pack(quantize_weight(x, "fp8")), DYNAMIC, None)
+    assert_close(found.float(), torch.full_like(found, (448**2 + 16383) / 64**2).float(), rtol=2e-3, atol=0)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 6144, 4096), (13, 97, 1001), (64, 4100, 576), (1100, 4100, 4200)])
 def test_weights_that_are_not_quantized(dtype, m, n, k):
