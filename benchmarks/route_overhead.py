@@ -28,7 +28,8 @@ from wattline.operate.route.upstream import Upstream
 TARGET_MS, KEY = 2.0, "benchmark-key"
 SERVER = Path(__file__).parents[1] / "tests" / "scripted_server.py"
 ON_UVLOOP = (  # which lessens what the scripted servers take of the machine
-    "import asyncio, runpy, sys, uvloop; asyncio.run = uvloop.run; runpy.run_path(sys.argv.pop(1), None, '__main__')"
+    "import asyncio, runpy, sys, uvloop; asyncio.run = asyncio.Runner(loop_factory=uvloop.new_event_loop).run; "
+    "runpy.run_path(sys.argv.pop(1), None, '__main__')"
 )
 
 

@@ -31,13 +31,13 @@ class Place(NamedTuple):
         eps = torch.finfo(self.dtype).eps
         assert_close(found.float(), expected.float(), rtol=2 * eps, atol=2 * eps)
 
-    def batch(self, decodes, prompts, group):
+    def batch(self, decodes, prompts, group, fixed=False):
         """Of spans given as (start, tokens), on shuffled pages; and the count of pages."""
         counts = [pages_for(start + size) for start, size in (*decodes, *prompts)]
         free = random.Random(0).sample(range(1, sum(counts) + 1), sum(counts))
         tables = (page_table(free.pop() for _ in range(count)) for count in counts)
         spans = [[Span([0] * size, start, next(tables)) for start, size in kind] for kind in (decodes, prompts)]
-        batch = lay_out(*spans, group, padded=False)
+        batch = lay_out(*spans, group, padded=fixed, fixed=fixed)
         return type(batch)(*(part.to(self.device) for part in batch[:-1]), batch.decoding), sum(counts) + 1
 
 
@@ -78,18 +78,19 @@ def test_rotate_and_store(place, group, dim, normed, fp8):
 
 
 @pytest.mark.parametrize(("group", "dim", "fp8"), [(4, 128, False), (3, 64, False), (4, 128, True)])
-@pytest.mark.parametrize("batched", ["one", "mixed", "many"])
+@pytest.mark.parametrize("batched", ["one", "mixed", "fixed", "many"])
 def test_attention(place, monkeypatch, group, dim, fp8, batched):
     far = 100 if INTERPRETED else 3000
     decodes, prompts = {
         "one": ([(far, 1)], []),
         "mixed": ([(0, 1), (63, 2)], [(0, 50), (far - 30, 17), (5, 1)]),
+        "fixed": ([(0, 1), (far, 2)], [(3, 34)]),
         "many": ([(start, 1) for start in range(0, far, far // (5 if INTERPRETED else 300))], []),
     }[batched]
     if INTERPRETED:  # where each program takes milliseconds
         for kind, tiling in attention.DECODE.items():
             monkeypatch.setitem(attention.DECODE, kind, tiling._replace(programs=8))
-    batch, pages = place.batch(decodes, prompts, group)
+    batch, pages = place.batch(decodes, prompts, group, batched == "fixed")
     q, cache = 2 * place.normal(len(batch.tokens), 2 * group, dim), place.normal(2, pages, 2, 16, dim)
     for start, position in dict(zip(batch.starts.tolist(), batch.positions.tolist(), strict=True)).items():
         cache[:, batch.tables[start + position // 16], :, position % 16 + 1 :] = torch.nan  # past a sequence's end
@@ -145,3 +146,8 @@ def test_a_decoding_step_compiles_for_hopper(monkeypatch):
         assert code.index("griddepcontrol.wait") < code.index("st.global"), name
     assert codes["_attend"].index("griddepcontrol.wait") < codes["_attend"].index("cp.async.cg")
     assert "mma.sync" in codes["_attend"]
+
+    batch, _ = place.batch([(20, 1)], [(0, 3)], 4, fixed=True)
+    fused.attend(place.normal(4, 4, 128), cache, batch)
+    assert codes["_attend"].index("griddepcontrol.wait") < codes["_attend"].index("cp.async.cg")
+    assert "wgmma" in codes["_attend"]

@@ -84,12 +84,12 @@ def test_a_damaged_table_is_named(change):
         table.choose(LARGE, H100, 132)
 
 
-def test_the_shipped_tables_cover_single_tokens_of_the_default_run_with_variants_that_fit():
+def test_the_shipped_tables_cover_the_default_run_with_variants_that_fit():
     paths = list(table.SHIPPED_FOLDER.glob("*.json"))
     assert table.table_path(H100, table.SHIPPED_FOLDER) in paths
     for path in paths:
         chosen = {Problem(c.scheme, c.m, c.n, c.k): c.variant for c in table.read_choices(path)}
-        assert all(layout(problem, chosen[problem]) for problem in tuning.requested(tokens="1"))
+        assert all(layout(problem, chosen[problem]) for problem in tuning.requested())
 
 
 SIZES = st.integers(1, 300) | st.integers(1, 200_000)

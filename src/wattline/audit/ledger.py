@@ -74,6 +74,10 @@ class Ledger:
     def places(self, activities: Ints, weight: Floats) -> list[Place]:
         """Where in the model some activities come from, by falling weight."""
         profile = self.profile
+        # Kernels that were queued before the profiler began are more calls from a place that is already listed.
+        names, launched = profile.gpu.name[activities], profile.launch[activities] >= 0
+        placed = launched | ~np.isin(names, names[launched])
+        activities, weight = activities[placed], weight[placed]
         alike = groups(profile.look[activities], profile.origins[0][activities])
         alike.sort(key=lambda group: -weight[group].sum())
         return [place_of(profile, activities[group]) for group in alike[:PLACES]]

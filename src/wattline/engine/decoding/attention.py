@@ -59,6 +59,8 @@ def _attend(
         first, count = tl.program_id(0), 1
     else:
         first, count = tl.load(tiles + 2 * tl.program_id(0)), tl.load(tiles + 2 * tl.program_id(0) + 1)
+        if count == 0:
+            return
     position, table = tl.load(positions + first), tables + tl.load(starts + first)
     share = tl.cdiv(position + count, splits * KEYS) * KEYS
     end = tl.minimum(split * share + share, position + count)

@@ -178,10 +178,10 @@ def _page_count(networks: list[Network], settings: Settings, useful: int) -> int
         return asked or max(4, min(useful, _CPU_CACHE_BYTES // each_bytes))
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    # A prompt step's activations; logits in every graph, and sorted for top-p; graphs and libraries.
+    # A step's activations, in a graph and outside one; logits in every graph, and sorted for top-p; the graphs.
     rows = settings.max_sequences * (1 + settings.guesses)
-    working = 2 * (settings.max_step_tokens + rows) * (6 * shape.hidden + 4 * shape.ffn) + 40 * rows * shape.vocab
-    fitting = int(free - (1 - settings.memory_fraction) * total - working - 2**29) // each_bytes
+    working = 4 * (settings.max_step_tokens + rows) * (6 * shape.hidden + 4 * shape.ffn) + 40 * rows * shape.vocab
+    fitting = int(free - (1 - settings.memory_fraction) * total - working - 2**30) // each_bytes
     if fitting < (asked or 4):
         raise UserError(
             f"beside {shape.name}'s weights, the GPU has room for {max(fitting, 0) * PAGE_TOKENS:,} cached tokens; use "

@@ -51,6 +51,8 @@ def attend(q: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     out = torch.zeros_like(q)
     positions, starts = batch.positions.tolist(), batch.starts.tolist()
     for first, count in [*((row, 1) for row in range(batch.decoding)), *batch.tiles.view(-1, 2).tolist()]:
+        if not count:
+            break
         rows, end = slice(first, first + count), positions[first] + count
         pages = batch.tables[starts[first] :][: -(-end // PAGE_TOKENS)]
         k, v = _bits(cache)[:, pages].transpose(1, 2).flatten(2, 3)[:, :, :end].view(cache.dtype).float()

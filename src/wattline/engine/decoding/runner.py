@@ -1,14 +1,14 @@
-"""Runs a network over its cache: decoding in CUDA graphs, and prompts as they come."""
+"""Runs a network over its cache, in CUDA graphs: launching a step's kernels one by one takes longer than most steps."""
 
 import contextlib
 import functools
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from wattline.engine.decoding.batch import Batch, Span, bucket, buckets, lay_out
+from wattline.engine.decoding.batch import FIXED_OUTPUTS, Batch, Span, bucket, buckets, lay_out
 from wattline.engine.decoding.network import Linear, Network
 from wattline.engine.decoding.pages import SCRATCH_PAGE, page_table, pages_for
 from wattline.engine.decoding.settings import Draw, Settings
@@ -16,6 +16,9 @@ from wattline.kernels.dense import DenseLinear
 from wattline.kernels.dispatch import HOPPER
 from wattline.kernels.variants import Problem
 from wattline.serving.kv import PAGE_TOKENS
+
+_MOST_GRAPHED_ROWS = 8192
+_Forward = Callable[[Batch, Tensor, Tensor, Tensor], Tensor]
 
 
 class Picked:
@@ -47,23 +50,28 @@ class Runner:
         sizes = shape.layers, 2, pages, shape.kv_heads, PAGE_TOKENS, shape.head_dim
         self.cache = torch.empty(sizes, dtype=cache_type(network, settings), device=device)
         self._angles = network.architecture.rope.angles(max_length, shape.head_dim).to(device)
+        self._sequences = settings.max_sequences
         self._decode_rows = settings.max_sequences * (1 + settings.guesses)
         self._rows = settings.max_step_tokens + settings.max_sequences * settings.guesses
         self._last_tokens = torch.zeros(self._decode_rows, dtype=torch.int64, device=device)
         room = 6 * bucket(self._rows + self._decode_rows) + settings.max_sequences * pages_for(max_length) + 32
         self._inputs = torch.zeros(room, dtype=torch.int32, device=device) if self._on_gpu else None
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
     @torch.no_grad()
     def logits(self, decodes: Sequence[Span], prompts: Sequence[Span] = ()) -> Tensor:
         """Of each row of `decodes`, then of each prompt's last row. They are good until the next call."""
-        batch = lay_out(decodes, prompts, self.network.architecture.group, self._on_gpu, self._inputs)
-        if prompts or not self._on_gpu:
-            logits = self._forward(batch)
+        outputs = sum(len(span.tokens) for span in decodes) + len(prompts)
+        rows = outputs + sum(len(span.tokens) - 1 for span in prompts)
+        fixed = self._on_gpu and bool(prompts) and outputs <= FIXED_OUTPUTS and rows <= _MOST_GRAPHED_ROWS
+        batch = lay_out(decodes, prompts, self.network.architecture.group, self._on_gpu, self._inputs, fixed)
+        if fixed:  # the head is left out of these many graphs, each of which would keep its logits
+            logits = self.network.head(self._replay(self.network.hidden, batch)[: bucket(outputs)])
+        elif self._on_gpu and not prompts:
+            logits = self._replay(self.network, batch)
         else:
-            graph, logits = self._graphs.get(batch.decoding) or self._capture(batch)
-            graph.replay()
-        return logits[: sum(len(span.tokens) for span in decodes) + len(prompts)]
+            logits = self.network(batch, self.cache, self._angles, self._last_tokens)
+        return logits[:outputs]
 
     def pick(self, logits: Tensor, draws: Sequence[Draw]) -> Picked:
         """A token for each row, which the next step can name before the host has seen it."""
@@ -86,26 +94,37 @@ class Runner:
             problems = [_problem(linear, m) for linear in kinds for m in buckets(max(self._rows, self._decode_rows))]
             problems += [_problem(linear, m) for linear in network.head.parts for m in buckets(self._decode_rows)]
             hopper.compile_ahead(problems, network.dtype, network.device.index)
-        for rows in reversed(buckets(self._decode_rows)):  # the largest first, whose memory the others reuse
+        # The largest first, whose memory the others reuse.
+        for rows in reversed(buckets(min(self._rows, _MOST_GRAPHED_ROWS))):
+            size = min(rows, len(self._angles))  # no position may pass the greatest length
+            pages = page_table([SCRATCH_PAGE] * pages_for(size))
+            prompts = [Span([0] * min(size, rows - first), 0, pages) for first in range(0, rows, size)]
+            if len(prompts) <= min(FIXED_OUTPUTS, self._sequences):
+                self._graph(network.hidden, lay_out([], prompts, network.architecture.group, True, self._inputs, True))
+        for rows in reversed(buckets(self._decode_rows)):
             self.logits([scratch] * min(rows, self._decode_rows))
         self.pick(self.logits([], [scratch]), [Draw()]).wait()
 
-    def _forward(self, batch: Batch) -> Tensor:
-        return self.network(batch, self.cache, self._angles, self._last_tokens)
+    def _replay(self, forward: _Forward, batch: Batch) -> Tensor:
+        graph, result = self._graph(forward, batch)
+        graph.replay()
+        return result
 
-    def _capture(self, batch: Batch) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+    def _graph(self, forward: _Forward, batch: Batch) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+        if (key := (len(batch.tokens), batch.decoding)) in self._graphs:
+            return self._graphs[key]
         graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other, _ in self._graphs.values()), None)
         torch.cuda.synchronize()
         with torch.cuda.stream(_capture_stream(self.network.device)), _uncollected():
-            self._forward(batch)  # loads the kernels, which a capture forbids; the replay writes the same keys again
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            # Libraries set themselves up outside a capture, on one layer. The replay writes the same keys again.
+            forward(batch, self.cache[:1], self._angles, self._last_tokens)
+            graph.capture_begin(pool=pool, capture_error_mode="relaxed")  # a later layer may yet load a kernel
             try:
-                logits = self._forward(batch)
+                self._graphs[key] = graph, forward(batch, self.cache, self._angles, self._last_tokens)
             finally:
                 graph.capture_end()
         torch.cuda.synchronize()
-        self._graphs[batch.decoding] = graph, logits
-        return graph, logits
+        return self._graphs[key]
 
     def _upload(self, values: Sequence[float], dtype: torch.dtype) -> Tensor:
         return torch.tensor(values, dtype=dtype, pin_memory=self._on_gpu).to(self.network.device, non_blocking=True)
