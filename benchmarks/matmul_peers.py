@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -83,11 +84,13 @@ def pytorch(weight):
 
 
 def gemlite(weight):
-    """In fp16, which its shipped configuration was tuned in; it loads that for the card when imported."""
+    """In fp16, which its shipped configuration was tuned in. It has none for an H200, so that gets the H100's."""
     if not importlib.util.find_spec("gemlite"):
         return
-    from gemlite import helper
+    from gemlite import helper, load_config
 
+    if "H200" in torch.cuda.get_device_name():
+        load_config(str(Path(helper.__file__).with_name("configs") / "h100.json"))
     n, k = weight.shape
     int8, int4 = quantize_weight(weight, "w8a8"), quantize_weight(weight, "w4a16")
 

@@ -4,6 +4,7 @@ from tiny_models import tiny_model, tiny_windows
 
 from wattline.engine.calibrate import calibrate
 from wattline.engine.decoding import reference
+from wattline.engine.decoding import runner as runner_module
 from wattline.engine.decoding.architecture import Architecture
 from wattline.engine.decoding.batch import Span
 from wattline.engine.decoding.pages import page_table
@@ -33,18 +34,22 @@ def test_gpu_kernels_match_the_cpu_path_on_a_layer_calibrated_on_the_gpu(scheme)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("weights", "kv"), [("bf16", "bf16"), ("w4a16", "bf16"), ("w8a8", "fp8"), ("fp8", "fp8")])
-def test_graphs_of_full_sized_layers_repeat_themselves_and_match_the_reference(weights, kv):
+def test_graphs_of_full_sized_layers_repeat_themselves_and_match_the_reference(weights, kv, monkeypatch):
     """Kernels overlap here as they do in a real model, so a race between them would show."""
     architecture = Architecture(load_model("llama-3.1-8b").cut(2))
     network = build_network(architecture, Random(architecture, torch.device("cuda", 0), torch.bfloat16), weights)
-    fused, runner = network.ops, Runner(network, Settings(kv=kv), 200, 2048)
+    runner = Runner(network, Settings(kv=kv), 200, 2048)
     text, shared = list(range(1024)), list(range(1, 65))
     runner.logits([], [Span(text, 0, page_table(shared))])
     for rows in (1, 16, 64):
         steps = [[Span([row + n], 1024, page_table([*shared, 65 + row])) for row in range(rows)] for n in (0, 500)]
-        network.ops = fused
         found = [runner.logits(steps[turn % 2]).float() for turn in range(20)]
         assert all(torch.equal(logits, found[turn % 2]) for turn, logits in enumerate(found))
-        network.ops = reference  # beside a prompt, the same rows run outside the graph
-        expected = runner.logits(steps[0], [Span([0], 0, page_table([199]))])[:rows].float()
-        assert (found[0] - expected).norm() < {"w8a8": 0.06, "fp8": 0.15}.get(weights, 0.03) * expected.norm()
+        prompts = [Span([0], 0, page_table([199]))]
+        beside_a_prompt = runner.logits(steps[0], prompts)[:rows].float()
+        with monkeypatch.context() as patch:
+            patch.setattr(network, "ops", reference)
+            patch.setattr(runner_module, "_MOST_GRAPHED_ROWS", 0)
+            expected = runner.logits(steps[0], prompts)[:rows].float()
+        for logits in (found[0], beside_a_prompt):
+            assert (logits - expected).norm() < {"w8a8": 0.06, "fp8": 0.15}.get(weights, 0.03) * expected.norm()
