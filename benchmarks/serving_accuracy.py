@@ -16,11 +16,11 @@ from typing import NamedTuple
 import numpy as np
 import serving_runs
 from msgspec.structs import replace
-from serving_fit import DENSE, NOISE, OWN, POWER, SPARSE, START, dealt, fit, left_out, predict, stack, value
+from serving_fit import DENSE, NOISE, POWER, SPARSE, START, dealt, fit, fit_own, left_out, predict, stack, value
 
 from wattline.core.files import write_atomic, write_json
 from wattline.passport.store import load_passport
-from wattline.serving.accuracy import is_plain, kind_of_case
+from wattline.serving.accuracy import OWN_ENGINE, kind_of_case
 from wattline.serving.build import build_replica, typical_lengths
 from wattline.serving.cases import serve_setup
 from wattline.serving.engines import CALIBRATION_PATH, Calibration, Runs, Spreads
@@ -101,6 +101,15 @@ def power_table(found, others):
     return markdown(("Model", "Runs", "Power, mean error", "Bias"), [row(*group) for group in groups.items()])
 
 
+def own_table(groups):
+    def cells(found):
+        errors = (np.abs(ratios(found, name) - 1) for name in NOISE)
+        return (f"{np.nanmean(error):.1%} ({np.nanmax(error):.0%})" for error in errors)
+
+    headers = "Left out of the fit", "Runs", "TPOT, mean (worst)", "TTFT", "Power"
+    return markdown(headers, [(label, len(found), *cells(found)) for label, found in groups.items()])
+
+
 def simulated(run, fitted):
     """A run through the simulator, as a benchmark sends it: ten requests a client, with answers of varied length."""
     case, model = run.case, model_of(run.case.model)
@@ -110,8 +119,11 @@ def simulated(run, fitted):
     )
     setup = replace(serve_setup(case, model), max_length=model.max_context)
     typical, overheads = typical_lengths(traffic, setup.max_length), fitted.overheads(*release(run))
-    served = simulate(Fleet(Pool(build_replica(model, passport_of(case.gpu).card, setup, typical, overheads))), traffic)
-    return Result(run, 1e3 * served.ttft_s.mean(), 1e3 * served.tpot_s.mean(), float("nan"))
+    replica = build_replica(model, passport_of(case.gpu).card, setup, typical, overheads)
+    served = simulate(Fleet(Pool(replica)), traffic)
+    power_w = replica.idle_w + served.tally.joules / served.duration_s / replica.gpus
+    steady = slice(3 * case.concurrency, None) if case.engine == "wattline" else slice(None)  # as ours are measured
+    return Result(run, 1e3 * served.ttft_s[steady].mean(), 1e3 * served.tpot_s[steady].mean(), power_w)
 
 
 def stored(parts, spreads, power_spread, runs):
@@ -151,12 +163,12 @@ def main():
     by_model = held_out(dense, lambda run: run.model, 99, fit_dense)
 
     wider, skipped = serving_runs.moe_and_blackwell(data)
-    sparse = accepted([run for run in wider if not is_plain(model_of(run.case.model))])
+    sparse = accepted([run for run in wider if not model_of(run.case.model).is_plain])
     fit_sparse = functools.partial(fit, priors=SPARSE, outputs=LATENCY, given=fit_dense(dense))
     sparse_by_group = held_out(sparse, lambda run: run.group, 5, fit_sparse)
     sparse_by_model = held_out(sparse, lambda run: run.model.removesuffix("-R1").removesuffix("-V3"), 99, fit_sparse)
     timed = fit_sparse(sparse)
-    blackwell = unfitted(accepted([run for run in wider if is_plain(model_of(run.case.model))]), timed)
+    blackwell = unfitted(accepted([run for run in wider if model_of(run.case.model).is_plain]), timed)
     amd = unfitted(accepted(serving_runs.mi300x(data)), timed)
 
     power_runs, power_rows = serving_runs.ml_energy(data)
@@ -170,10 +182,8 @@ def main():
     } | {"B200, from its datasheet (not fitted)": unfitted(stack(serving_runs.ml_energy(data, "B200")[0])[0], parts)}
 
     own = accepted(serving_runs.own_engine())
-    fit_own = functools.partial(fit, priors=OWN, outputs=("tpot_ms", "power_w"), given=parts)
-    own_by_batch = held_out(
-        own, lambda run: (run.case.weights.replace("w8a8", "fp8"), run.case.concurrency), 99, fit_own
-    )
+    own_out = held_out(own, lambda run: (run.model, run.case.weights), 99, functools.partial(fit_own, given=parts))
+    with_own = fit_own(own, parts)
 
     hopper = [result for result in sparse_by_group if passport_of(result.run.case.gpu).source == "measured"]
     kinds = {"dense, fitted model and version": by_group, "sparse, fitted model and version": hopper} | grouped(
@@ -181,7 +191,9 @@ def main():
         lambda run: kind_of_case(model_of(run.case.model), passport_of(run.case.gpu), seen=False),
     )
     spreads = {kind: Spreads(spread(found, "tpot_ms"), spread(found, "ttft_ms")) for kind, found in kinds.items()}
-    fitted = stored(fit_own(own), spreads, spread(power, "power_w"), dense.runs + sparse.runs + own.runs)
+    kinds[OWN_ENGINE] = own_out
+    spreads[OWN_ENGINE] = Spreads(*(spread(own_out, name) for name in NOISE))
+    fitted = stored(with_own, spreads, spread(power, "power_w"), dense.runs + sparse.runs + own.runs)
 
     def where(run):
         return f"{run.model}, {run.case.gpu}, {run.case.engine}"
@@ -194,7 +206,7 @@ def main():
                 "**Whole groups (10 folds)**": by_group,
                 "Whole models": by_model,
                 "Whole engine versions": by_release,
-                "All of ML.ENERGY's dense H100 runs": [r for r in power if is_plain(model_of(r.run.case.model))],
+                "All of ML.ENERGY's dense H100 runs": [r for r in power if model_of(r.run.case.model).is_plain],
                 "Nothing": unfitted(dense, parts),
                 "Nothing, through the simulator": [simulated(run, fitted) for run in dense.runs],
             },
@@ -208,7 +220,7 @@ def main():
                 "Mixtures of experts, groups left out (5 folds)": sparse_by_group,
                 "Mixtures of experts, whole model families left out": sparse_by_model,
                 "Mixtures of experts, ML.ENERGY's H100 runs (not fitted)": [
-                    result for result in power if not is_plain(model_of(result.run.case.model))
+                    result for result in power if not model_of(result.run.case.model).is_plain
                 ],
                 "Blackwell, all": [result for result in wide if result.run.case.gpu == "b200"],
                 "Blackwell, dense (not fitted)": blackwell,
@@ -221,23 +233,19 @@ def main():
         + ".",
         "power": f"{len(power_runs)} of the {power_rows} H100 rows have a config.\n\n"
         + power_table(power, other_power),
-        "own": markdown(
-            ("Weights", "Batch", "ms a step", "Fitted", "Left out", "W", "Fitted", "Left out"),
-            [
-                (
-                    a.run.case.weights,
-                    a.run.case.concurrency,
-                    *(f"{each.tpot_ms:.2f}" for each in (a.run, a, b)),
-                    *(f"{each.power_w:.0f}" for each in (a.run, a, b)),
-                )
-                for a, b in zip(unfitted(own, fit_own(own)), own_by_batch, strict=True)
-            ],
+        "own": own_table(
+            {
+                "**A model in one precision**": own_out,
+                "Nothing": unfitted(own, with_own),
+                "Nothing, through the simulator": [simulated(run, fitted) for run in own.runs if run.ttft_ms > 0],
+            }
         ),
         "intervals": markdown(
             ("Case", "Left-out runs", "TPOT within a factor of", "TTFT within a factor of"),
             [(k, len(kinds[k]), f"{np.exp(s.tpot):.2f}", f"{np.exp(s.ttft):.2f}") for k, s in spreads.items()],
         )
-        + f"\n\nPower is within a factor of {np.exp(fitted.power_spread):.2f}.",
+        + f"\n\nPower is within a factor of {np.exp(fitted.power_spread):.2f}, "
+        + f"or {np.exp(spreads[OWN_ENGINE].power):.2f} with Wattline's engine.",
         "overheads": markdown(
             ("Overhead", *list(fitted.engines)[1:]),
             [(f"`{name}`", *(f"{e[name]:g}" for e in list(fitted.engines.values())[1:])) for name in START],

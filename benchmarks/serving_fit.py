@@ -52,15 +52,21 @@ SPARSE = {
     "latent_attention": (0.5, 0.3, 0),
 }
 POWER = {"switching_energy": (0.3, 0, 0), "busy_share": (1.0, 0, 0), "sequence_mj": (1.0, 0, 0)}
-# Our engine's few runs move only what its design changes: a host that runs ahead, its own matmuls, fused kernels.
+# Our engine's matmuls are modelled from their measured rates, its steps are in CUDA graphs, and the clients of its
+# runs are staggered.
+OWN_START = dict.fromkeys(("weights", "arithmetic", "narrow_arithmetic", "eager_layer_us", "prompts_ahead"), 1.0)
+_HOST = ("step_ms", "sequence_us", "stream_us", "prompt_step_ms", "request_ms", "lockstep", "steps_waited")
+_KERNELS = ("launches", "small_kernels", "decode_attention", "narrow_attention", "prompt_attention")
 OWN = {
-    **dict.fromkeys(("step_ms", "sequence_us", "stream_us"), (0, 1.5, 0)),
-    **dict.fromkeys(("weights", "launches", "small_kernels", "narrow_attention", "switching_energy"), (0, 0.5, 0)),
+    **dict.fromkeys((*_HOST, "matmul_starts"), (0, 2.0, 0)),
+    **dict.fromkeys(("weights", "arithmetic"), (0, 0.15, 0)),
+    **dict.fromkeys((*_KERNELS, "switching_energy", "widening_energy", "busy_share"), (0, 0.5, 0)),
+    "sequence_mj": (0, 1.0, 0),
 }
-# The size of a usual log error, and the weight of each kind of measurement.
-NOISE = {"tpot_ms": (0.05, 1.0), "ttft_ms": (0.2, 0.5), "power_w": (0.05, 1.0)}
-# Runs of one group share most of their error, so they count for less than so many separate ones.
-RUN_WEIGHT = 0.3
+# The size of a usual log error, and the weight of each kind of measurement. Published runs of one group share most
+# of their error, so they count for less than so many separate ones.
+NOISE = {"tpot_ms": (0.05, 0.3), "ttft_ms": (0.2, 0.15), "power_w": (0.05, 0.3)}
+OWN_NOISE = {"tpot_ms": (0.05, 1.0), "ttft_ms": (0.1, 1.0), "power_w": (0.05, 1.0)}
 
 
 class Stack(NamedTuple):
@@ -119,8 +125,11 @@ def predict(runs, parts):
     return steady_state(runs.work, Overheads(**_columns(runs.runs, parts)), runs.loop)
 
 
-def fit(runs, priors, outputs, given=None):
-    """The parts of the overheads in `priors` that best explain `outputs`, added to the `given` ones."""
+def fit(runs, priors, outputs, given=None, noises=NOISE):
+    """The parts of the overheads in `priors` that best explain `outputs`, added to the `given` ones.
+
+    Where a given part is fitted too, it is the value that the fit is drawn towards.
+    """
     given = given or {}
     owners = [(run.case.engine, run.case.engine_version) for run in runs.runs]
     widths = {
@@ -132,25 +141,29 @@ def fit(runs, priors, outputs, given=None):
     }
     keys, width = list(widths), np.array(list(widths.values()))
     applies = np.array([[owner[: len(key) - 1] == key[1:] for key in keys] for owner in owners] * len(outputs))
-    noise, weight = (np.repeat([NOISE[name][i] for name in outputs], len(owners)) for i in (0, 1))
+    noise, weight = (np.repeat([noises[name][i] for name in outputs], len(owners)) for i in (0, 1))
     truth = np.log(np.concatenate([runs.measured(name) for name in outputs]))
 
     def errors(columns):
         steady = steady_state(runs.work, Overheads(**columns), runs.loop)
-        return (np.log(np.concatenate([getattr(steady, name)[:, 0] for name in outputs])) - truth) / noise
+        found = np.log(np.concatenate([getattr(steady, name)[:, 0] for name in outputs]))
+        return np.where(np.isnan(truth), 0.0, found - truth) / noise
+
+    def moved(x):
+        return given | {key: given.get(key, 0.0) + part for key, part in zip(keys, x.tolist(), strict=True)}
 
     def state(x):
-        columns = _columns(runs.runs, given | dict(zip(keys, x, strict=True)))
+        columns = _columns(runs.runs, moved(x))
         error = errors(columns)
         # The loss grows like the absolute error, which is what is reported, and which outliers cannot dominate.
-        return RUN_WEIGHT * weight @ np.hypot(1, 2 * error) / 2 + np.sum((x / width) ** 2) / 2, error, columns
+        return weight @ np.hypot(1, 2 * error) / 2 + np.sum((x / width) ** 2) / 2, error, columns
 
     x = np.zeros(len(keys))
     loss, error, columns = state(x)
     for _ in range(40):  # Gauss-Newton on reweighted squares; a run's slope is the same for all parts of an overhead
         slopes = {name: (errors(columns | {name: columns[name] * np.exp(0.01)}) - error) / 0.01 for name in priors}
         jacobian = np.column_stack([slopes[key[0]] for key in keys]) * applies
-        weighted = jacobian.T * (2 * RUN_WEIGHT * weight / np.hypot(1, 2 * error))
+        weighted = jacobian.T * (2 * weight / np.hypot(1, 2 * error))
         step = np.linalg.solve(weighted @ jacobian + np.diag(width**-2), -weighted @ error - x / width**2)
         step /= max(1.0, np.abs(step).max())
         tried = ((share, state(x + share * step)) for share in (1.5, 0.7, 0.3, 0.1))
@@ -158,7 +171,12 @@ def fit(runs, priors, outputs, given=None):
         if better is None:
             break
         x, (loss, error, columns) = x + share * step, better
-    return given | dict(zip(keys, x.tolist(), strict=True))
+    return moved(x)
+
+
+def fit_own(runs, given):
+    start = {(name, "wattline"): np.log(figure / value(given, name)) for name, figure in OWN_START.items()}
+    return fit(runs, OWN, tuple(OWN_NOISE), given | start, OWN_NOISE)
 
 
 def left_out(runs, folds, fitter):

@@ -24,6 +24,8 @@ CONFIGS = {
 }
 GPUS = {"h100_sxm": "h100-sxm", "h200_sxm": "h200-sxm", "b200_sxm": "b200"}
 ASSUMED_INPUT_TOKENS = {"lm-arena-chat": 500, "gpqa": 300, "sourcegraph-fim": 500}  # ML.ENERGY states none
+_RESULTS = Path(__file__).with_name("results")
+_OF_A_CASE = {"model", "weights", "kv", "concurrency", "input_tokens", "output_tokens"}
 
 
 class Run(NamedTuple):
@@ -156,15 +158,18 @@ def _weights(config, precision):
 
 
 def own_engine():
-    """What decode.py measured of our engine on an H100: decoding alone, at a mean context of 1,024."""
-    rows = json.loads((Path(__file__).with_name("results") / "decode-h100.json").read_text())["rows"]
-    fixed = {"gpu": "h100-sxm", "model": "llama-3.1-8b", "engine": "wattline", "input_tokens": 1, "output_tokens": 2046}
-    return [
-        Run(
-            ServeCase(**fixed, weights=row["weights"], kv=row["kv"], concurrency=row["batch"]),
-            tpot_ms=1e3 * row["step_s"],
-            power_w=row["power_w"],
-        )
-        for row in rows
+    """What engine_runs.py measured of our engine as a server on an H100, and decode.py of its decoding alone."""
+
+    def run(row, **case):
+        case = {"gpu": "h100-sxm", "engine": "wattline"} | {key: row[key] for key in row.keys() & _OF_A_CASE} | case
+        return Run(ServeCase(**case), row.get("ttft_ms", float("nan")), row["tpot_ms"], row["power_w"])
+
+    served, decoded = (
+        json.loads((_RESULTS / f"{name}-h100.json").read_text())["rows"] for name in ("engine", "decode")
+    )
+    at_1024 = {"model": "llama-3.1-8b", "input_tokens": 1, "output_tokens": 2046}  # its mean context
+    return [run(row) for row in served] + [
+        run(row | {"tpot_ms": 1e3 * row["step_s"]}, concurrency=row["batch"], **at_1024)
+        for row in decoded
         if row["weights"] != "plain PyTorch"
     ]

@@ -74,7 +74,7 @@ def serve_stepwise(replica, jobs, clients=None, cache_blocks=0, block_tokens=0):
             running.remove(job)
             job.done_s = now + replica.request_s
             if unsent:
-                unsent[0].arrival_s = now
+                unsent[0].arrival_s = job.done_s
                 coming.append(unsent.pop(0))
     return joules, preemptions
 

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import socket
+import time
 
 import aiohttp
 import pytest
@@ -49,6 +50,23 @@ def test_streams_and_whole_answers_agree(loaded):
             assert (json.loads(usage)["usage"]["completion_tokens"], done) == (5, "[DONE]")
         (scrape,) = parse_scrapes(await (await session.get("/metrics")).text(), "metrics")
         assert scrape.total("vllm:generation_tokens_total") == 40
+
+    against(loaded, client)
+
+
+@pytest.mark.parametrize("loaded", ["cpu"], indirect=True)
+def test_a_stream_that_falls_behind_catches_up_with_the_same_text(loaded):
+    async def client(session):
+        asked = ASKED | {"max_tokens": 60, "n": 2}
+        whole = await (await session.post("/v1/completions", json=asked)).json()
+        response = await session.post("/v1/completions", json=asked | {"stream": True})
+        while loaded.engine.output_tokens < 240:
+            time.sleep(0.01)  # holds up the server's loop, which is this one
+        choices = [json.loads(chunk)["choices"][0] for chunk in (await events(response))[:-1]]
+        assert len(choices) < 120
+        for index, expected in enumerate(whole["choices"]):
+            own = [choice for choice in choices if choice["index"] == index]
+            assert ("".join(choice["text"] for choice in own), own[-1]["finish_reason"]) == (expected["text"], "length")
 
     against(loaded, client)
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from wattline.core.errors import UserError
 from wattline.kernels import table, tuning
+from wattline.kernels.rates import rates_of
 from wattline.kernels.schemes import SCHEMES
 from wattline.kernels.search import candidates, default_variant
 from wattline.kernels.variants import SHARED_BYTES, Problem, Variant, layout
@@ -49,7 +50,7 @@ def test_rates_and_the_view(capsys):
         ranked("time", Problem("w8a8", 1, 28672, 4096)),
         ranked("time", Problem("fp8", 1, 8, 8)),
     ]
-    rates = tuning.rates(rankings)
+    rates = rates_of(ranking.choice("time") for ranking in rankings)
     assert list(rates) == ["w8a8"]
     assert rates["w8a8"].tflops.value == pytest.approx(1190.7, abs=0.1)
     assert rates["w8a8"].gb_s.value == pytest.approx(28672 * 4096 / 808e3)

@@ -88,6 +88,10 @@ def test_more_clients_than_the_cache_holds_queue():
         ({"model": "qwen2.5-7b", "tp": 8}, "use a tp of 1, 2, 4"),
         ({"model": "gpt2"}, "1,024 tokens at most"),
         ({"ep": 2, "tp": 2}, "number of experts"),
+        ({"engine": "wattline", "tp": 2}, "on one GPU, not on 2"),
+        ({"engine": "wattline", "model": "gpt-oss-20b"}, "runs dense models"),
+        ({"engine": "wattline", "weights": "nvfp4"}, "weights, not nvfp4"),
+        ({"engine": "wattline", "model": "llama-3.1-70b"}, "or narrower weights"),
         ({"power_limit_w": 5.0}, "outside this GPU's range"),
     ],
 )
@@ -102,13 +106,14 @@ def test_intervals_widen_away_from_the_measured_runs():
         measured,
         replace(measured, model="qwen3-8b"),
         replace(CASE, gpu="l40s"),
-        replace(CASE, engine="wattline"),
+        replace(CASE, gpu="l40s", engine="wattline"),
     ]
     answers = [predict_serve(case) for case in further]
     spreads = [answer.tpot_ms.spread for answer in answers]
     assert spreads == sorted(set(spreads))
-    assert [answer.tpot_ms.basis for answer in answers] == ["estimated", "estimated", "datasheet", "extrapolated"]
-    assert "runs that only decode" in answers[-1].notes[0]
+    assert [answer.tpot_ms.basis for answer in answers] == ["estimated", "estimated", "datasheet", "datasheet"]
+    assert "no rates of Wattline's kernels" in answers[-1].notes[0]
+    assert predict_serve(replace(CASE, power_limit_w=400.0)).tpot_ms.basis == "extrapolated"
 
 
 def test_a_lower_power_limit_holds_and_costs_time():

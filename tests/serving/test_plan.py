@@ -227,6 +227,13 @@ def test_a_change_is_weighed_against_its_cost(replicas, switch_usd, verdict):
     assert found.switch.saving_usd_per_hour == pytest.approx(3.0 * (replicas - found.best.gpus))
 
 
+def test_our_engine_is_planned_on_one_gpu_a_replica():
+    asked = question(model=load_model("llama-3.1-70b"), engine="wattline", tp=(), traffic=requests(1, 100))
+    none = make_plan(asked)
+    assert (none.best, none.would_help) == (None, ("It fits with --weights w4a16.",))
+    assert make_plan(replace(asked, weights=("w4a16",), target=Target(5.0, 0.1))).best.setup.gpus == 1
+
+
 def test_the_report_has_its_charts_and_keeps_names_as_text(plan):
     page = plan_html(replace(plan, model=replace(plan.model, name="<script>$x$")))
     assert page.count("<svg") == 3

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
-from msgspec.structs import replace
 
 from wattline.core.errors import UserError
 from wattline.kernels import table, tuning
 from wattline.kernels.dispatch import HOPPER
 from wattline.kernels.packing import pack
+from wattline.kernels.rates import rates_of, with_rates
 from wattline.kernels.records import Activations
 from wattline.kernels.rounding import quantize_weight
 from wattline.kernels.search import candidates
@@ -74,10 +74,9 @@ def tune(
             progress(done, len(problems), problem)
         rankings.append(_ranked(problem, sms, card, objective, seconds))
         table.keep(gpu, [rankings[-1].choice(objective)])
-    rates = tuning.rates(rankings)
+    rates = rates_of(ranking.choice(objective) for ranking in rankings)
     if passport is not None:
-        before = read_passport(passport)
-        save_passport(passport, replace(before, kernel_rates=before.kernel_rates | rates))
+        save_passport(passport, with_rates(read_passport(passport), rates))
     return Tuning(gpu, objective, rankings, rates, table.table_path(gpu), passport)
 
 

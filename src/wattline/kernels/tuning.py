@@ -8,16 +8,14 @@ from pathlib import Path
 from msgspec import Struct
 
 from wattline.core.errors import UserError
-from wattline.core.estimate import Estimate
-from wattline.kernels.schemes import SCHEMES, Operands, parse_scheme
+from wattline.kernels.rates import rate_problems
+from wattline.kernels.schemes import SCHEMES, parse_scheme
 from wattline.kernels.table import Choice, Objective, bucket
 from wattline.kernels.variants import Problem, Variant
 from wattline.passport.record import KernelRate
 from wattline.workload.model import load_model
 
 TOKENS = (1, 16, 32, 256, 4096)
-RATE_SHAPE, RATE_TOKENS = (28672, 4096), (1, 4096)  # large enough that a launch costs next to nothing
-_RATE_SPREAD = 0.03  # each rate comes from one run; this allows for the next one
 LEAST_ENERGY_S = 0.5  # the board reports its power ten times a second, and only the second half of a run counts
 _LARGEST = 2**20
 # A variant goes on to the long run if its burst is among so many best, and within this factor of the very best.
@@ -92,11 +90,7 @@ def requested(
 
 def with_rate_problems(problems: Sequence[Problem]) -> list[Problem]:
     """These, and the products that a passport's rates are read from."""
-    return _distinct([*problems, *(each for problem in problems for each in _rate_problems(problem.scheme))])
-
-
-def _rate_problems(scheme: Operands) -> list[Problem]:
-    return [Problem(scheme, m, *RATE_SHAPE) for m in RATE_TOKENS]
+    return _distinct([*problems, *(each for problem in problems for each in rate_problems(problem.scheme))])
 
 
 def _distinct(problems: Iterable[Problem]) -> list[Problem]:
@@ -133,14 +127,3 @@ def rank(
         raise UserError("this card does not report its power, so variants cannot be ranked by energy; use --by time")
     trials.sort(key=lambda trial: trial.time_us if objective == "time" else trial.energy_mj or 0)
     return Ranking(problem, len(bursts), trials)
-
-
-def rates(rankings: Sequence[Ranking]) -> dict[str, KernelRate]:
-    """Of each scheme whose two rate products were tuned."""
-    ranked, found = {ranking.problem: ranking for ranking in rankings}, {}
-    for scheme in SCHEMES:
-        small, large = (ranked.get(problem) for problem in _rate_problems(scheme))
-        if small and large:
-            measured = (Estimate.around(rate, _RATE_SPREAD, "measured") for rate in (large.tflops, small.gb_s))
-            found[str(scheme)] = KernelRate(*measured)
-    return found

@@ -15,6 +15,7 @@ from wattline.passport.fit_heat import fit_cooling
 from wattline.passport.prior import prior_card
 from wattline.passport.record import Accuracy, Conditions, Faults, Measurement, Passport, Prediction, Visit
 from wattline.passport.spread import DATASHEET_ACCURACY, residual_spread
+from wattline.passport.store import bundled_passport
 from wattline.physics.card import Card
 from wattline.physics.heat import Array
 from wattline.telemetry.recording import Recording
@@ -30,6 +31,8 @@ def make_passport(recording: Recording) -> Passport:
     ceilings = measured_ceilings(measurements)
     card, temp_margin_c = _with_cooling(prior_card(recording, ceilings), recording)
     card, measurements, misses = _with_loads(card, measurements)
+    if product := product_of(manifest.identity.name):  # until `tune` measures them on this very card
+        card = replace(card, own_kernels=bundled_passport(product).card.own_kernels)
     fitted = any(measurement.predicted for measurement in measurements)
     conditions = _conditions(recording, fitted)
     visit = Visit(
@@ -42,7 +45,7 @@ def make_passport(recording: Recording) -> Passport:
     )
     passport = Passport(
         source="measured" if fitted else "datasheet",
-        product=product_of(manifest.identity.name),
+        product=product,
         identity=manifest.identity,
         conditions=conditions,
         ceilings=ceilings,

@@ -28,8 +28,7 @@ def load_passport(gpu: str | Path) -> Passport:
         if text and os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
             return read_passport(file)
     if product := bundled_name(text):
-        measured = BUNDLED_FOLDER / product / FILE
-        return read_passport(measured) if measured.exists() else datasheet_passport(product)
+        return bundled_passport(product)
     if text and os.path.isdir(path):  # noqa: PTH112
         cards = sorted(path.glob(f"gpu*/{FILE}"))
         hint = f"name one card's, such as {cards[0]}" if cards else "make one with `wattline assess`"
@@ -44,6 +43,11 @@ def load_passport(gpu: str | Path) -> Passport:
 def bundled_name(text: str) -> str | None:
     name = text.lower().replace("_", "-").replace(" ", "-")
     return name if name in DATASHEETS else _ALIASES.get(name)
+
+
+def bundled_passport(product: str) -> Passport:
+    measured = BUNDLED_FOLDER / product / FILE
+    return read_passport(measured) if measured.exists() else datasheet_passport(product)
 
 
 def read_passport(path: Path) -> Passport:
@@ -89,4 +93,6 @@ def continued(earlier: Passport, later: Passport) -> Passport:
     history = sorted(visits.values(), key=lambda visit: visit.time)
     wear = combined(earlier.wear, later.wear)
     rates = earlier.kernel_rates | later.kernel_rates
-    return replace(later, history=history, kernel_rates=rates, wear=wear, days=later.days or earlier.days)
+    tuned = earlier.card.own_kernels if earlier.kernel_rates else {}
+    card = replace(later.card, own_kernels=later.card.own_kernels | tuned)
+    return replace(later, card=card, history=history, kernel_rates=rates, wear=wear, days=later.days or earlier.days)

@@ -44,6 +44,14 @@ class Kernels(Struct, frozen=True, kw_only=True):
     overlap: Positive = 2.75  # the norm that joins memory time and SM time: 1 adds them, infinity takes the longer
 
 
+class OwnKernel(Struct, frozen=True):
+    """Wattline's matmul for one type of weights, as multiples of the time that a library's takes in `dtype`."""
+
+    dtype: Dtype
+    reading: Positive  # the weights, for one token
+    arithmetic: Positive  # what more tokens add to that
+
+
 class Energy(Struct, frozen=True, kw_only=True):
     """Where the watts go. Core figures hold at the top clock, and fall with the square of the voltage."""
 
@@ -103,6 +111,7 @@ class Card(Struct, frozen=True, kw_only=True):
     memory: Cooling | None  # None where the memory has no sensor
     host_link: Link
     peer_link: Link  # to another GPU of the server: NVLink or its like, else PCIe
+    own_kernels: dict[str, OwnKernel] = {}  # by type of weights, from the rates that `tune` measured
 
     def unit(self, dtype: Dtype) -> Unit:
         if dtype not in self.units:

@@ -11,9 +11,10 @@ from wattline.serving.engines import calibration
 from wattline.serving.setup import Setup
 from wattline.workload.model import Model
 
+OWN_ENGINE = "Wattline's engine"  # a kind of case of its own
 _RUNS_TO_KNOW = 20  # of a model on a version of an engine
 # What no measured run covers adds these spreads, in quadrature. They are judgements, not measurements.
-_OWN_ENGINE = 0.3
+_UNMEASURED_KERNELS = 0.3
 _UNMEASURED_MODEL = 0.3
 _UNMEASURED_FEATURE = 0.15
 
@@ -31,11 +32,6 @@ class Trust(Struct, frozen=True):
     caveats: tuple[str, ...]
 
 
-def is_plain(model: Model) -> bool:
-    """Whether the model is a dense transformer with ordinary attention, like those of the dense runs."""
-    return model.experts is None and all(mixer.kind == "attention" for mixer in model.mixers)
-
-
 def kind_of_case(model: Model, passport: Passport, seen: bool) -> str:
     """The class of left-out runs whose errors apply. `seen`: this model ran on this version of the engine."""
     if passport.source != "measured" or passport.product not in ("h100-sxm", "h200-sxm"):
@@ -44,7 +40,7 @@ def kind_of_case(model: Model, passport: Passport, seen: bool) -> str:
 
 
 def _family(model: Model) -> str:
-    return "dense" if is_plain(model) else "sparse"
+    return "dense" if model.is_plain else "sparse"
 
 
 def trust(model: Model, passport: Passport, setup: Setup, *, split_pools: bool = False) -> Trust:
@@ -54,19 +50,22 @@ def trust(model: Model, passport: Passport, setup: Setup, *, split_pools: bool =
     like = [r for r in on_gpu if (r.parameters, r.weights, r.tp) == (model.parameters, setup.weights, setup.tp)]
     same = (model.parameters, setup.engine_version)
     seen = sum(run.count for run in on_gpu if (run.parameters, run.version) == same) >= _RUNS_TO_KNOW
-    spreads = fitted.spreads[kind_of_case(model, passport, seen)]
+    own = setup.engine == "wattline"
+    spreads = fitted.spreads[OWN_ENGINE if own else kind_of_case(model, passport, seen)]
     # The few other GPUs that have runs happened to be predicted better; that is no reason to trust the rest more.
-    least = 0.0 if seen else fitted.spreads[f"{_family(model)}, other model or version"].tpot
+    least = 0.0 if seen or own else fitted.spreads[f"{_family(model)}, other model or version"].tpot
 
     doubts = [(_UNMEASURED_MODEL, f"{model.name} is approximate: {reason}") for reason in model.approximate]
-    if setup.engine == "wattline":
-        doubts.append((_OWN_ENGINE, "Wattline's engine is fitted to a few runs that only decode, of one model"))
+    if own and setup.weights not in passport.card.own_kernels:
+        unknown = f"the passport of {passport.name} has no rates of Wattline's kernels, so a library's stand in"
+        doubts.append((_UNMEASURED_KERNELS, unknown))
     if runs_hot(passport.card, setup.power_limit_w):
         doubts.append((_UNMEASURED_FEATURE, "heat slows this card under load, by an amount that is extrapolated"))
-    measured_weights = ("bf16", "fp8") if is_plain(model) else ("bf16", "fp8", "mxfp4", "nvfp4")
+    measured_weights = ("bf16", "fp8") if model.is_plain else ("bf16", "fp8", "mxfp4", "nvfp4")
     unmeasured = {
-        f"{setup.weights} weights in such a model": setup.weights not in measured_weights,
-        f"a GPU like the {passport.name}": all(run.gpu != passport.product for run in fitted.runs),
+        f"{setup.weights} weights in such a model": setup.weights not in measured_weights and not own,
+        f"a GPU like the {passport.name}": all(run.gpu != passport.product for run in fitted.runs) and not own,
+        f"Wattline's engine on the {passport.name}": own and not on_gpu,
         "linear attention": any(mixer.kind == "linear" for mixer in model.mixers),
         "pipeline parallelism": setup.pp > 1,
         "speculative decoding": setup.speculation is not None,
@@ -85,7 +84,7 @@ def trust(model: Model, passport: Passport, setup: Setup, *, split_pools: bool =
         time_spread=math.hypot(max(spreads.tpot, passport.accuracy.time_spread, least), added),
         ttft_spread=math.hypot(spreads.ttft, added),
         power_spread=math.hypot(
-            fitted.power_spread, passport.accuracy.power_spread * (basis == "datasheet"), added / 2
+            spreads.power or fitted.power_spread, passport.accuracy.power_spread * (basis == "datasheet"), added / 2
         ),
         basis=basis,
         engine_runs=sum(run.count for run in runs),

@@ -10,7 +10,7 @@ from wattline.serving.engines import POLICIES, Overheads, calibration
 from wattline.serving.memory import divide_memory, kv_pool
 from wattline.serving.replica import Replica, StepCost
 from wattline.serving.scheduler import Limits
-from wattline.serving.setup import Setup, check_parallelism
+from wattline.serving.setup import Setup, check_setup
 from wattline.serving.step_parts import Floats, Typical, step_work
 from wattline.serving.step_table import Table, at, step_tables
 from wattline.workload.model import Model
@@ -39,7 +39,7 @@ def build_replica(
 
     `known` keeps the steps' costs between calls that differ only in the set-up.
     """
-    check_parallelism(model, setup)
+    check_setup(model, setup)
     engine = overheads or calibration().overheads(setup.engine, setup.engine_version)
     known, steps = {} if known is None else known, replace(setup, max_sequences=1, max_length=1, memory_fraction=None)
     ms, joules = known[steps] = known.get(steps) or _tables(model, card, setup, typical, engine)

@@ -16,7 +16,7 @@ from wattline.serving.cooling import most_power_w
 from wattline.serving.engines import POLICIES, calibration
 from wattline.serving.kv import PAGE_TOKENS
 from wattline.serving.memory import GIB, Memory, divide_memory, kv_pool
-from wattline.serving.setup import Engine, Setup, check_parallelism, splits
+from wattline.serving.setup import Engine, Setup, check_setup, widths
 from wattline.serving.step_parts import Typical, Work, step_work
 from wattline.workload.model import KvType, Model, Weights, load_model
 
@@ -171,7 +171,7 @@ def closed_loop(model: Model, card: Card, setup: Setup, case: ServeCase) -> tupl
 
 def _room_for_one(model: Model, card: Card, setup: Setup, tokens: int) -> tuple[Memory, float]:
     """The memory, and the bytes of a sequence of `tokens`; or a refusal that says what would fit."""
-    check_parallelism(model, setup)
+    check_setup(model, setup)
     memory = divide_memory(model, card, setup)
     pool, token_bytes = kv_pool(model, setup, memory.cache_bytes, tokens)
     if pool.longest_sequence >= tokens:
@@ -185,9 +185,9 @@ def _room_for_one(model: Model, card: Card, setup: Setup, tokens: int) -> tuple[
 
 
 def _what_fits(model: Model, card: Card, setup: Setup, tokens: int) -> str:
-    for tp in (2, 4, 8, 16):
+    for tp in widths(model, setup.engine, (2, 4, 8, 16)):
         wider = replace(setup, tp=tp)
-        if tp > setup.tp and splits(model, tp):
+        if tp > setup.tp:
             pool, _ = kv_pool(model, wider, divide_memory(model, card, wider).cache_bytes, tokens)
             if pool.longest_sequence >= tokens:
                 return f"it fits with a tp of {tp}"

@@ -51,8 +51,8 @@ def steady_state(work: Work, engine: Overheads, loop: Loop) -> Steady:
     service_ms = steps * decode_ms + running * prompt_ms
     tpot_ms = decode_ms + (running - ahead) * prompt_ms / steps
     queued_ms = service_ms * (loop.clients / running - 1) * (1 - 0.5 / _ROUNDS)
-    # A request waits out half of the step in progress, and its own step also decodes the others.
-    beside_ms = decode_ms * np.minimum(running - 1, 1.0) * (0.5 + loop.mixed)
+    # A request waits out the step in progress, and its own step also decodes the others.
+    beside_ms = decode_ms * np.minimum(running - 1, 1.0) * (engine.steps_waited + loop.mixed)
     streaming_ms = engine.stream_us * running * steps / 1e3
     backlog_ms = engine.backlog * streaming_ms * (streaming_ms / service_ms) ** 3
     ttft_ms = engine.request_ms + beside_ms + ahead * prompt_ms + queued_ms + backlog_ms

@@ -37,6 +37,7 @@ class Overheads(Struct, frozen=True, kw_only=True):
     sequence_us: Size = 5.0  # and for each decoding sequence
     stream_us: Size = 45.0  # host work a token that overlaps the GPU's, and limits a step once it is the longer
     weights: Size = 1.0  # reading the weights
+    matmul_starts: Size = 1.0  # the part of that which is each matmul's start, and which kernels that overlap hide
     arithmetic: Size = 1.0  # matmul time beyond that
     narrow_arithmetic: Size = 1.0  # the same, again, for quantized weights
     launches: Size = 1.0  # the fixed cost of the small kernels between matmuls
@@ -56,11 +57,13 @@ class Overheads(Struct, frozen=True, kw_only=True):
     expert_spread: Size = 0.8  # tokens choose alike, so a batch reaches the experts of one this much the size
     latent_attention: Size = 1.0  # on top of `decode_attention`
     switching_energy: Size = 1.0  # of the card's joules above idle: its loads ran on random data
+    widening_energy: Size = 1.0  # the same, again, for reading weights that are widened to 16 bits
     busy_share: Size = 0.1  # of the power from idle to the limit, what any running kernel draws besides
     sequence_mj: Size = 5.0  # sampling and bookkeeping on the GPU, for each decoding sequence
     # These describe how a closed-loop benchmark was run, and play no part in simulating a trace.
     prompts_ahead: Size = 1.5  # prompts computed before a request's first token, its own included
     lockstep: Size = 0.05  # and this share of the other clients', which sent at the same moment
+    steps_waited: Size = 0.5  # decode steps that pass before a request's own step begins
     backlog: Size = 0.1  # of the time that the host holds the GPU back, what new requests spend behind others' tokens
     withheld_gib: Size = 0.5  # memory that was not given to the cache, beyond the engine's default
 
@@ -70,6 +73,7 @@ class Spreads(Struct, frozen=True):
 
     tpot: float
     ttft: float
+    power: float | None = None  # none: the calibration's
 
 
 class Runs(Struct, frozen=True):

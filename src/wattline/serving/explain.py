@@ -14,6 +14,7 @@ from wattline.serving.engines import calibration
 from wattline.serving.memory import GIB, divide_memory
 from wattline.serving.plan_record import Binding, Cliff, Relief
 from wattline.serving.search import Search
+from wattline.serving.setup import widths
 from wattline.serving.shapes import Shape
 from wattline.serving.simulate import Target
 from wattline.serving.trials import Layout, Trial
@@ -173,10 +174,11 @@ def _too_large(search: Search) -> Iterator[tuple[str, str]]:
         f"{model.name} does not fit. At best ({gpu.name}, {setup.describe()}) its weights take {weights_gib:.1f} GiB "
         f"of each GPU's {card.memory_bytes / GIB:.0f} GiB, which leaves no room for the KV cache."
     )
-    ways = {f"--tp {tp}": replace(setup, tp=tp) for tp in (8, 4, 2) if tp > setup.tp}
+    ways = {f"--tp {tp}": replace(setup, tp=tp) for tp in widths(model, setup.engine, (8, 4, 2)) if tp > setup.tp}
     ways |= {"--weights fp8": replace(setup, weights="fp8"), "--weights w4a16": replace(setup, weights="w4a16")}
     fitting = [flag for flag, other in ways.items() if search.shaper.room_tokens(gpu, other) >= setup.max_length]
-    yield why, f"It fits with {' or '.join(fitting)}." if fitting else "Use a GPU with more memory, or a higher --pp."
+    other = "another --engine" if setup.engine == "wattline" else "a higher --pp"
+    yield why, f"It fits with {' or '.join(fitting)}." if fitting else f"Use a GPU with more memory, or {other}."
 
 
 def _too_slow(search: Search) -> Iterator[tuple[str, str]]:

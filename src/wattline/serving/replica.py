@@ -83,7 +83,7 @@ def serve(
 ) -> None:
     """Run `arrivals`, which are in order of time, to their ends, filling in `times` and adding to `tally`.
 
-    With `clients`, only that many requests arrive as stated, and each later one when an earlier one ends.
+    With `clients`, only that many requests arrive as stated, and each later one when a client has an answer.
     `on_done` gets the id of each request as it ends, and may raise to stop the run.
     """
     scheduler = Scheduler(replica.limits, prefixes)
@@ -133,7 +133,7 @@ def serve(
             if on_done:
                 on_done(request.id)
             if unsent:
-                coming.append((now, unsent.popleft()[1]))
+                coming.append((now + delay_s, unsent.popleft()[1]))
     tally.preemptions += scheduler.preemptions
     tally.reused_tokens += scheduler.reused_tokens
 

@@ -1,5 +1,6 @@
 """How one replica of a model is set up."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -61,7 +62,15 @@ def splits(model: Model, tp: int) -> bool:
     return all(m.heads % tp == 0 and (m.kv_heads % tp == 0 or tp % m.kv_heads == 0) for m in model.mixers)
 
 
-def check_parallelism(model: Model, setup: Setup) -> None:
+def widths(model: Model, engine: Engine, sizes: Iterable[int]) -> list[int]:
+    """Those of these sizes of tensor parallelism that the engine can run the model at."""
+    return [tp for tp in sizes if splits(model, tp) and (tp == 1 or engine != "wattline")]
+
+
+def check_setup(model: Model, setup: Setup) -> None:
+    """Refuse what the engine cannot run."""
+    if setup.engine == "wattline":
+        _check_own_engine(model, setup)
     if not splits(model, setup.tp):
         sizes = ", ".join(str(tp) for tp in range(1, 2 * NODE_GPUS + 1) if splits(model, tp))
         raise UserError(
@@ -72,3 +81,13 @@ def check_parallelism(model: Model, setup: Setup) -> None:
         raise UserError(f"{model.name} has {model.layers} layers, too few for {setup.pp} pipeline stages")
     if setup.ep > 1 and (model.experts is None or model.experts.count % setup.ep or setup.tp % setup.ep):
         raise UserError(f"an ep of {setup.ep} must divide both tp and the model's number of experts")
+
+
+def _check_own_engine(model: Model, setup: Setup) -> None:
+    lacking = {
+        f"dense models with ordinary attention, and {model.name} is not one": not model.is_plain,
+        f"a replica on one GPU, not on {setup.gpus}": setup.gpus > 1,
+        f"bf16, w8a8, fp8 and w4a16 weights, not {setup.weights}": setup.weights in ("mxfp4", "nvfp4"),
+    }
+    if what := next((what for what, asked in lacking.items() if asked), None):
+        raise UserError(f"Wattline's engine runs {what}; choose another --engine")

@@ -17,7 +17,7 @@ from wattline.serving.launch import CHECKED_VERSIONS
 from wattline.serving.memory import divide_memory, kv_pool
 from wattline.serving.question import Gpu, Question
 from wattline.serving.replica import Replica
-from wattline.serving.setup import NODE_GPUS, Setup, splits
+from wattline.serving.setup import NODE_GPUS, Setup, widths
 from wattline.serving.step_parts import Floats, Typical
 from wattline.serving.step_table import Table
 from wattline.workload.traffic import Traffic
@@ -71,7 +71,7 @@ class Shaper:
 
     def setups(self) -> Iterator[tuple[Gpu, Setup]]:
         question, model = self.question, self.question.model
-        tps = question.tp or [tp for tp in (1, 2, 4, NODE_GPUS) if splits(model, tp)]
+        tps = question.tp or widths(model, question.engine, (1, 2, 4, NODE_GPUS))
         precisions = itertools.product(question.weights or [model.weights], question.kv or ["bf16"])
         for (weights, kv), gpu, tp in itertools.product(precisions, question.gpus, tps):
             base = replace(self.base_setup(), weights=weights, kv=kv, tp=tp)
@@ -132,7 +132,7 @@ class Shaper:
         """A pipeline does not shorten a step, so it is tried where memory is short or links are slow."""
         if self.question.pp:
             return self.question.pp
-        if setup.speculation:  # the engines do not combine the two
+        if setup.speculation or setup.engine == "wattline":  # no engine speculates in a pipeline, and ours has none
             return (1,)
         stages = [pp for pp in (1, 2, 4, 8) if pp <= self.question.model.layers]
         stages = [pp for pp in stages if setup.tp * pp <= NODE_GPUS or setup.tp == NODE_GPUS]

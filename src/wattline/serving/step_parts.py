@@ -9,11 +9,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from wattline.physics.card import Card
+from wattline.physics.card import Card, OwnKernel
+from wattline.physics.demand import demand
 from wattline.physics.heat import shed_w
 from wattline.physics.run import Choice, run
-from wattline.serving.setup import Setup
-from wattline.workload.model import Model
+from wattline.serving.setup import Engine, Setup
+from wattline.workload.model import Model, Weights
 from wattline.workload.ops import Matmul, Op, Size
 from wattline.workload.steps import attention_ops, matmul_ops, stream_ops
 
@@ -34,6 +35,7 @@ class Parts(Struct, frozen=True):
     """Milliseconds, or joules above idle, on one GPU. The last axis runs over `SIZES`, or has one entry."""
 
     weights: Floats
+    matmul_starts: Floats  # of that, what launching and starting the matmuls takes
     arithmetic: Floats
     experts: Floats
     expert_arithmetic: Floats
@@ -56,7 +58,8 @@ class Work(Struct, frozen=True):
     context_tokens: Size
     layers: Size
     sparse_layers: Size
-    narrow_weights: Size  # 1 or 0, like the next three
+    narrow_weights: Size  # 1 or 0, like the next four
+    widened_weights: Size
     widened_experts: Size
     narrow_cache: Size
     latent: Size
@@ -77,17 +80,26 @@ def step_work(model: Model, card: Card, setup: Setup, typical: Typical, queries:
         above_idle_j = np.maximum(outcome.power_w - idle_w, 1e-3) * outcome.time_ms / 1e3
         return np.array([outcome.time_ms - wait_ms, above_idle_j]).reshape(2, -1)
 
+    own, own_head = (own_kernel(card, setup.engine, weights) for weights in (setup.weights, "bf16"))
     start, transfer = _collectives(model, card, setup)
-    streams = stream_ops(model, SIZES, SIZES * queries, weights=setup.weights, tp=setup.tp)
+    narrowed = "bf16" if own else setup.weights  # our kernels' rates include narrowing their input
+    streams = stream_ops(model, SIZES, SIZES * queries, weights=narrowed, tp=setup.tp)
     small, sampling = cost(streams[:-1]), cost(streams[-1:])
     *layers, head = matmul_ops(
         model, SIZES, SIZES * queries, weights=setup.weights, tp=setup.tp, ep=setup.ep, native=card.units
     )
     dense, routed = ([op for op in layers if isinstance(op.groups, np.ndarray) == kind] for kind in (False, True))
-    reading = cost([replace(op, m=1.0) for op in dense])
-    arithmetic = np.maximum(cost(dense, start[0] + transfer[0] + small[0]) - reading, 0.0)
+    dense = [replace(op, dtype=own.dtype) for op in dense] if own else dense
+    single = [replace(op, m=1.0) for op in dense]
+    reading, starts = cost(single), np.array([[sum(1e3 * demand(card, op).fixed_s for op in single)], [0.0]])
+    arithmetic, heading = np.maximum(cost(dense, start[0] + transfer[0] + small[0]) - reading, 0.0), cost([head])
+    if own:  # the same bytes take the same joules, while arithmetic draws the power limit for as long as it lasts
+        reading, starts = reading * [[own.reading], [1.0]], starts * own.reading
+        arithmetic = arithmetic * own.arithmetic
+    if own_head:
+        heading = heading * [[own_head.reading], [1.0]]
     grouped = cost([replace(op, weight_bytes=1e-6) for op in routed])  # as if the weights were already there
-    matmuls = reading, arithmetic, cost([replace(op, m=1.0) for op in routed]), np.maximum(grouped - grouped[:, :1], 0)
+    experts = cost([replace(op, m=1.0) for op in routed]), np.maximum(grouped - grouped[:, :1], 0)
 
     contexts = np.repeat([0.5, 1.5], len(SIZES)) * typical.context_tokens + queries
     decode = cost(attention_ops(model, np.tile(SIZES, 2), queries, contexts, packed=True, kv=setup.kv, tp=setup.tp))
@@ -96,7 +108,8 @@ def step_work(model: Model, card: Card, setup: Setup, typical: Typical, queries:
     prompt = cost(attention_ops(model, 1.0, np.full(2, chunk), keys, packed=False, kv=setup.kv, tp=setup.tp))
     pair = np.maximum(np.diff(prompt) / (chunk * before), 0.0)
     both = [
-        *(*matmuls, small[:, :1], small - small[:, :1], start, transfer, cost([head]) + sampling),
+        *(reading, starts, arithmetic, *experts),
+        *(small[:, :1], small - small[:, :1], start, transfer, heading + sampling),
         *(*np.hsplit(decode, 2), np.maximum(prompt[:, :1] / chunk - pair * chunk / 2, 0.0), pair),
     ]
     return Work(
@@ -106,13 +119,19 @@ def step_work(model: Model, card: Card, setup: Setup, typical: Typical, queries:
         layers=model.layers,
         sparse_layers=model.experts.layers if model.experts else 0,
         narrow_weights=float(any(_is_narrow(op) for op in layers)),
-        widened_experts=float(any(_is_narrow(op) and op.dtype == "bf16" for op in routed)),
+        widened_weights=float(any(_is_widened(op) for op in dense)),
+        widened_experts=float(any(_is_widened(op) for op in routed)),
         narrow_cache=float(setup.kv == "fp8"),
         latent=float(model.mixers[0].kind == "latent"),
         idle_w=idle_w,
         headroom_w=card.power_limit_w - idle_w,
         allowed_w=np.maximum(_most_w(card, layers, choice) - idle_w, 1.0),
     )
+
+
+def own_kernel(card: Card, engine: Engine, weights: Weights) -> OwnKernel | None:
+    """None for another engine, or where Wattline's kernel has not been measured on this kind of card."""
+    return card.own_kernels.get(weights) if engine == "wattline" else None
 
 
 def _most_w(card: Card, matmuls: Sequence[Op], choice: Choice) -> Floats:
@@ -123,6 +142,10 @@ def _most_w(card: Card, matmuls: Sequence[Op], choice: Choice) -> Floats:
 
 def _is_narrow(op: Matmul) -> bool:
     return op.dtype != "bf16" or op.weight_bytes is not None
+
+
+def _is_widened(op: Matmul) -> bool:
+    return op.dtype == "bf16" and op.weight_bytes is not None
 
 
 def _collectives(model: Model, card: Card, setup: Setup) -> tuple[Floats, Floats]:

@@ -58,7 +58,8 @@ def _energy(work: Work, engine: Overheads, queries: int) -> Table:
 
     A GPU that waits on a link draws no more than when idle.
     """
-    switching = _combine(work.joules, work, _IDEAL, queries)
+    widened = replace(work.joules, weights=work.joules.weights * engine.widening_energy**work.widened_weights)
+    switching = _combine(widened, work, _IDEAL, queries)
     busy_ms = _combine(work.ms, work, replace(engine, collective_start=0.0, collective_bytes=0.0), queries)
     busy_w = engine.busy_share * work.headroom_w
     parts = zip(astuple(switching), astuple(busy_ms), strict=True)
@@ -70,7 +71,7 @@ def _combine(parts: Parts, work: Work, engine: Overheads, queries: int) -> Table
     experts = engine.experts * at(parts.experts, 1 + (SIZES - 1) * engine.expert_spread)
     experts = experts + engine.expert_arithmetic * parts.expert_arithmetic
     tokens = (
-        engine.weights * parts.weights
+        engine.weights * (parts.weights + (engine.matmul_starts - 1) * parts.matmul_starts)
         + arithmetic * parts.arithmetic
         + engine.widened_experts**work.widened_experts * experts
         + engine.expert_layer_us * work.sparse_layers / 1e3

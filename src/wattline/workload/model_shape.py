@@ -91,6 +91,11 @@ class Model(Struct, frozen=True):
         return self.mixers[0].head_dim
 
     @property
+    def is_plain(self) -> bool:
+        """Whether this is a dense transformer with ordinary attention."""
+        return self.experts is None and all(mixer.kind == "attention" for mixer in self.mixers)
+
+    @property
     def parameters(self) -> int:
         """Distinct parameters of the language model."""
         stored = sum(matrix.n * matrix.k * matrix.layers * matrix.copies for matrix in self.matrices())

@@ -21,6 +21,11 @@ _SCHEMES: dict[Weights, tuple[float, Dtype]] = {
 }
 
 
+def stored_bytes(weights: Weights) -> float:
+    """Of one weight, with its share of the scales."""
+    return _SCHEMES[weights][0]
+
+
 def matmul_ops(
     model: Model,
     tokens: Size,

@@ -5,7 +5,7 @@ import contextlib
 import secrets
 import signal
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Annotated, Any
 
 import msgspec
@@ -24,6 +24,7 @@ from wattline.engine.devices import memory_explained
 
 HOST = "127.0.0.1"
 LIMIT_MIB = 8
+_MOST_BEHIND = 8  # tokens
 _LOCAL_NAMES = (HOST, "localhost")
 
 
@@ -156,11 +157,21 @@ class _Reply:
 
     async def _pieces(self) -> AsyncIterator[Piece]:
         while len(self._ends) < len(self._job.samplings):
-            if (piece := await self._job.pieces.get()) is None:
+            for piece in await self._next():
+                if piece.ending:
+                    self._ends[piece.choice] = piece
+                yield piece
+
+    async def _next(self) -> Iterable[Piece]:
+        """One piece, or a backlog joined by choice: a fast model makes tokens faster than Python can send events."""
+        waiting, joined = self._job.pieces, dict[int, Piece]()
+        behind = waiting.qsize() > _MOST_BEHIND * len(self._job.samplings)
+        for _ in range(waiting.qsize() if behind else 1):
+            if (piece := await waiting.get()) is None:
                 raise _Stopped("the engine has stopped")
-            if piece.ending:
-                self._ends[piece.choice] = piece
-            yield piece
+            before = joined.get(piece.choice)
+            joined[piece.choice] = piece._replace(text=before.text + piece.text) if before else piece
+        return joined.values()
 
     def _choice(self, piece: Piece, key: str, first: bool) -> dict[str, Any]:
         message = {"role": "assistant", "content": piece.text} if first else {"content": piece.text}

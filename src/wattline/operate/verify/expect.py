@@ -130,7 +130,7 @@ def most_at_once(result: Verification) -> int:
 
 
 def run_time_s(served: Served, traffic: Traffic, network_ms: float | None) -> float:
-    """A real client also waits out the network and the server's own delay before it sends again."""
+    """A real client also waits out the network before it sends again."""
     if not traffic.concurrency:
         return max(served.duration_s, 1e-9)
     free_s = [0.0] * traffic.concurrency

@@ -14,7 +14,7 @@ from wattline.passport.spread import answer
 from wattline.serving.accuracy import trust
 from wattline.serving.engines import POLICIES
 from wattline.serving.extras.throughput import full_pace
-from wattline.serving.setup import NODE_GPUS, Engine, Setup, splits
+from wattline.serving.setup import NODE_GPUS, Engine, Setup, check_setup, widths
 from wattline.workload.model import Model, Weights
 from wattline.workload.ops import Op, Stream
 from wattline.workload.plain import plain_memory_bytes, plain_ops
@@ -91,8 +91,9 @@ def _inference(job: Inference, model: Model, passport: Passport, counts: list[in
     if (length := job.input_tokens + job.output_tokens) > model.max_context:
         raise UserError(f"{model.name} takes {model.max_context:,} tokens at most, and a request has {length:,}")
     sequences = min(POLICIES[job.engine].max_sequences, job.requests)
-    for tp in (tp for tp in _WIDTHS if splits(model, tp)):
+    for tp in widths(model, job.engine, _WIDTHS):
         setup = Setup(engine=job.engine, weights=job.weights or model.weights, tp=tp, max_sequences=sequences)
+        check_setup(model, setup)
         try:
             pace = full_pace(model, passport.card, setup, job.input_tokens, job.output_tokens)
         except UserError:  # it does not fit at this width

@@ -12,7 +12,7 @@ from wattline.serving.accuracy import trust
 from wattline.serving.build import build_replica
 from wattline.serving.engines import POLICIES
 from wattline.serving.replica import StepCost
-from wattline.serving.setup import NODE_GPUS, Setup, splits
+from wattline.serving.setup import NODE_GPUS, Setup, widths
 from wattline.serving.step_parts import Typical
 from wattline.workload.model import BUNDLED, Model, load_model
 from wattline.workload.model_config import model_from_config
@@ -41,13 +41,13 @@ class Sampler:
             raise UserError(f"{model.name} takes {model.max_context:,} tokens at most, and a sample needs {length:,}")
         self._input, self._output, self._context = input_tokens, output_tokens, input_tokens + output_tokens / 2
         setup = replace(setup, max_length=length, max_sequences=POLICIES[setup.engine].max_sequences)
-        for tp in (tp for tp in (1, 2, 4, NODE_GPUS) if splits(model, tp)):
+        for tp in (tried := widths(model, setup.engine, (1, 2, 4, NODE_GPUS))):
             self.setup = replace(setup, tp=tp)
             self._replica = build_replica(model, passport.card, self.setup, Typical(input_tokens, self._context))
             if self._replica.max_length >= length:
                 self.trust = trust(model, passport, self.setup)
                 return
-        raise UserError(f"{model.name} does not fit on {NODE_GPUS} of {passport.name}; use a GPU with more memory")
+        raise UserError(f"{model.name} does not fit on {tried[-1]} of {passport.name}; use a GPU with more memory")
 
     def spend(self, samples: int) -> Spent:
         replica, pool = self._replica, self._replica.limits.pool
