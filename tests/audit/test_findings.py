@@ -12,9 +12,9 @@ from made_traces import FAST, NCCL, NORM, POINTWISE, SIMT, UNALIGNED, Job, true_
 from wattline.audit.run import audit
 
 
-def audited(step, steps=6, **header):
+def audited(step, steps=6, passport=None, **header):
     with tempfile.TemporaryDirectory() as folder:
-        return audit(Job(**header).run(step, steps).save(Path(folder) / "trace.json"))
+        return audit(Job(**header).run(step, steps).save(Path(folder) / "trace.json"), passport)
 
 
 def only(result, cause):
@@ -69,7 +69,7 @@ def test_a_timing_from_before_the_profiler_takes_its_slowdown_out():
     assert only(result, "misaligned").step_saving_us.value == pytest.approx(true_us, rel=0.01)
 
 
-def test_waits_for_data_and_for_values():
+def test_waits_for_data_and_for_values(unlimited):
     def step(job, load_us=5000, waits=True):
         with job.span("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", "user_annotation"):
             job.now += load_us
@@ -78,7 +78,7 @@ def test_waits_for_data_and_for_values():
             with job.span("train.py(7): log", "python_function"), job.span("aten::_local_scalar_dense"):
                 job.sync()
 
-    result = audited(step)
+    result = audited(step, passport=unlimited)  # as the simulated job has no power limit
     for cause, fixed in (("data_loader", partial(step, load_us=0)), ("synchronization", partial(step, waits=False))):
         assert only(result, cause).step_saving_us.value == pytest.approx(
             true_step_us(step) - true_step_us(fixed), abs=3

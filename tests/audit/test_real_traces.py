@@ -30,6 +30,15 @@ def test_each_example_ranks_its_fault_first_and_prices_its_fix(name):
         assert first.step_saving_us.value == pytest.approx(measured_us, rel=0.25)
 
 
+@pytest.mark.parametrize(("name", "lost_ms"), [("synchronization", 0.5), ("launch_bound", 0), ("misaligned", 0)])
+def test_dense_matmuls_that_no_longer_rest_lose_some_of_the_saving_to_the_power_limit(name, lost_ms, unlimited):
+    limited_us, unlimited_us = (
+        audit(EXAMPLES / f"{name}-before.json.gz", passport).findings[0].step_saving_us.value
+        for passport in (None, unlimited)
+    )
+    assert (unlimited_us - limited_us) / 1e3 == pytest.approx(lost_ms, abs=0.1)
+
+
 def test_padding_saves_what_the_padded_run_saved(counted):
     odd, padded = (audit(counted / f"train-bf16-vocab{size}.json.gz") for size in (50257, 50304))
     first = odd.findings[0]

@@ -10,6 +10,7 @@ from wattline.audit.pricing import Pricer
 from wattline.audit.profile import Profile
 from wattline.audit.replay import Replay
 from wattline.audit.result import Finding
+from wattline.audit.throttle import Throttle
 from wattline.core.estimate import Basis, Estimate
 
 _LEAST_STEP_SHARE = 0.01
@@ -43,7 +44,7 @@ def propose(profile: Profile, pricer: Pricer, replay: Replay | None) -> list[Fix
 def find(profile: Profile, pricer: Pricer, replay: Replay | None) -> tuple[list[Finding], Estimate | None]:
     """The findings, and what they would take off a step together."""
     fixes = propose(profile, pricer, replay)
-    steps = _StepPricer(profile, replay) if replay else None
+    steps = _StepPricer(profile, replay, Throttle(profile, pricer)) if replay else None
     plain = [fix for fix in fixes if not fix.tradeoff]
     findings, kept = [], []
     for fix in fixes:
@@ -80,8 +81,8 @@ def _rank(finding: Finding, step_us: float) -> tuple[int, float]:
 
 
 class _StepPricer:
-    def __init__(self, profile: Profile, replay: Replay) -> None:
-        self.replay, self.step_us = replay, replay.step_us
+    def __init__(self, profile: Profile, replay: Replay, throttle: Throttle) -> None:
+        self.replay, self.step_us, self._throttle = replay, replay.step_us, throttle
         self._activities = len(profile.end)
         self._times_us: dict[object, float] = {}
         self._stretch = replay.step_us / max(replay.time_us(replay.host_scale), 1e-9)
@@ -116,4 +117,7 @@ class _StepPricer:
             if fix.unsynced is not None:
                 unsynced |= fix.unsynced
         work_cut, host_cut = cut_us[replay.activity] * replay.own_share, 1 - launching[replay.activity]
-        return replay.time_us(host * replay.host_scale, work_cut, host_cut, loading_cut, unsynced)
+        time_us = replay.time_us(host * replay.host_scale, work_cut, host_cut, loading_cut, unsynced)
+        busy_us = replay.busy_us(work_cut)
+        traced_duty = replay.busy_us() / max(self._time_us((), host) if fixes else time_us, 1e-9)
+        return time_us + busy_us * self._throttle.slowdown(busy_us / max(time_us, 1e-9), traced_duty)

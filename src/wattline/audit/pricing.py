@@ -45,7 +45,7 @@ class Pricer:
         slowdown = 1.0
         if isinstance(op, Attention) and op.dtype == "fp32":
             op, slowdown = replace(op, dtype=self.half), _FP32_ATTENTION_SLOWDOWN
-        return 1e3 * slowdown * run(self.card, [self._runnable(op)]).burst_ms
+        return 1e3 * slowdown * run(self.card, [self.runnable(op)]).burst_ms
 
     def work_us(self, works: Sequence[Work]) -> Floats:
         slowdown = [_CONVOLUTION_SLOWDOWN if work.role == "convolution" else 1.0 for work in works]
@@ -53,7 +53,7 @@ class Pricer:
 
     def certainty(self, op: Op, unlike: bool) -> Estimate:
         """The interval around 1 of the model's time for an operation. `unlike` marks kernels that no load measures."""
-        op = self._runnable(op)
+        op = self.runnable(op)
         load = Load(kind="gemm", dtype=op.dtype) if isinstance(op, Matmul) else Load(kind="step")
         time_ms = answer(self.passport, load, [op], unlike=unlike or not isinstance(op, Matmul)).time_ms
         return time_ms.scaled(1 / time_ms.value)
@@ -69,7 +69,7 @@ class Pricer:
         op = Matmul(1.0 if kind.matvec else side, side, side, "fp32" if kind.dtype == "tf32" else kind.dtype)
         return Work("convolution" if kind.role == "convolution" else "matmul", op, float(op.flops), float(op.bytes))
 
-    def _runnable(self, op: Op) -> Op:
+    def runnable(self, op: Op) -> Op:
         """In a type that the card has, where a trace is priced on some other card."""
         if isinstance(op, Matmul | Attention) and op.dtype not in self.card.units:
             return replace(

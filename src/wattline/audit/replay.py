@@ -57,6 +57,10 @@ class Replay:
         """Of a step, what would go if the host took no time."""
         return 1 - self.time_us(0.0, loading_cut=1.0) / max(self.time_us(self.host_scale), 1e-9)
 
+    def busy_us(self, work_cut: Floats | float = 0.0) -> float:
+        """The GPU's work in a step."""
+        return float(np.maximum(self.work_us - work_cut, 0.0)[self.activity >= 0].sum()) / self.steps.count
+
     def time_us(self, host_scale: float, work_cut: Floats | float = 0.0, host_cut: Floats | float = 0.0,
                 loading_cut: float = 0.0, unsynced: Flags | None = None) -> float:  # fmt: skip
         """A step's time with microseconds cut from each node's work, and shares from the host's time before it."""
