@@ -15,8 +15,9 @@ def contains(whole, part):
     return len(whole) == len(part) and all(map(contains, whole, part)) if isinstance(part, list) else whole == part
 
 
-def test_the_version_1_sample_opens_whole():
-    path = SAMPLES / "passport-v1.json"
+@pytest.mark.parametrize("name", ["passport-v1.json", "passport-v1-in-service.json"])
+def test_the_version_1_samples_open_whole(name):
+    path = SAMPLES / name
     assert contains(json.loads(msgspec.json.encode(load_passport(path))), json.loads(path.read_text()))
 
 

@@ -227,6 +227,12 @@ def test_a_change_is_weighed_against_its_cost(replicas, switch_usd, verdict):
     assert found.switch.saving_usd_per_hour == pytest.approx(3.0 * (replicas - found.best.gpus))
 
 
+def test_a_stale_passport_is_warned_of():
+    stale = Gpu.load(str(SAMPLE.with_name("passport-v1-in-service.json")))
+    found = make_plan(question(gpus=(stale,), tp=(1,), traffic=requests(1, 50)))
+    assert any("has drifted from its passport" in warning for warning in found.warnings)
+
+
 def test_our_engine_is_planned_on_one_gpu_a_replica():
     asked = question(model=load_model("llama-3.1-70b"), engine="wattline", tp=(), traffic=requests(1, 100))
     none = make_plan(asked)

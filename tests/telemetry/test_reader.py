@@ -31,6 +31,7 @@ def test_version_1():
     assert (manifest.version, manifest.complete, manifest.problems, manifest.identity.sm_count) == (1, True, [], 132)
     assert (len(recording.phases), phase.dtype, phase.m, phase.wrong) == (15, "bf16", 8192, 0)
     assert recording.telemetry["power_w"][0] == 75.421
+    assert recording.bmc["server_power_w"].tolist() == [1180, 1790, 1805]  # made up, unlike the rest
     assert read_recording(SAMPLE / "telemetry.csv").path == SAMPLE
 
 

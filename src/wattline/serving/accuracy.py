@@ -80,6 +80,8 @@ def trust(model: Model, passport: Passport, setup: Setup, *, split_pools: bool =
     if passport.source == "datasheet":
         basis = "datasheet"
         caveats.append(f"the passport of {passport.name} comes from its datasheet, not from a measurement")
+    if passport.stale:
+        caveats.append(f"this {passport.name} has drifted from its passport; run `wattline assess` on it again")
     return Trust(
         time_spread=math.hypot(max(spreads.tpot, passport.accuracy.time_spread, least), added),
         ttft_spread=math.hypot(spreads.ttft, added),
