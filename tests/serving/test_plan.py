@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from wattline.core.errors import UserError
 from wattline.passport.record import Faults
 from wattline.physics.card import Cooling, Stage
 from wattline.report.plan_html import plan_html
@@ -259,6 +260,20 @@ def test_launch_lines_set_what_decides_whether_an_engine_starts():
     words = shlex.split(launch_lines(model, [(drafted, 1)], "round-robin")[-1])
     assert words[2] == "W4A16_CHECKPOINT"
     assert json.loads(words[-1]) == {"method": "draft_model", "model": "Qwen/Qwen3-0.6B", "num_speculative_tokens": 3}
+
+
+def test_our_engines_launch_line_is_one_that_its_command_takes(wattline, monkeypatch):
+    pytest.importorskip("torch")
+    drafted = Speculation(3, 0.7, load_model("qwen3-0.6b"))
+    setup = Setup("wattline", weights="w4a16", kv="fp8", max_sequences=64, max_length=4096, memory_fraction=0.8)
+    *notes, line = launch_lines(load_model("qwen3-8b"), [(replace(setup, speculation=drafted), 1)], "round-robin")
+    assert "wattline quantize" in notes[-1]
+
+    def load(spec, settings):
+        raise UserError(f"{spec} {settings.weights} {settings.kv} {settings.max_sequences} {settings.guesses}")
+
+    monkeypatch.setattr("wattline.engine.decoding.load.load", load)
+    assert "Qwen/Qwen3-8B w4a16 fp8 64 3" in wattline(*shlex.split(line)[1:]).err
 
 
 def test_the_maximum_length_is_one_that_the_cache_holds():

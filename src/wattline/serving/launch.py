@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from wattline.serving.engines import POLICIES
@@ -27,18 +27,19 @@ def launch_lines(model: Model, pools: Sequence[tuple[Setup, int]], routing: Rout
     roles: list[Role] = ["prefill", "decode"] if len(pools) == 2 else [None]
     for role, (setup, replicas) in zip(roles, pools, strict=True):
         title = POLICIES[setup.engine].title
-        if setup.engine not in CHECKED_VERSIONS:
+        if setup.engine not in _COMMANDS:
             return [f"# No command is written for {title}: take its settings from the plan's set-up."]
         each = f"on {setup.gpus} GPU{'s' * (setup.gpus > 1)}"
         if replicas > 1:
             each = f"{replicas} times, each {each} and a port of its own, behind {_ROUTERS[routing]}"
         elif routing == "predictive":  # its admission is part of the plan
             each = f"{each}, behind {_ROUTERS[routing]}"
-        lines.append(f"# {title} {CHECKED_VERSIONS[setup.engine]}{f', {role} pool' if role else ''}: run {each}")
+        named = f"{title} {CHECKED_VERSIONS.get(setup.engine, '')}".strip()
+        lines.append(f"# {named}{f', {role} pool' if role else ''}: run {each}")
         lines += [f"# {note}" for note in _notes(model, setup, role)]
         if setup.power_limit_w:
             lines.append(f"sudo nvidia-smi --power-limit={setup.power_limit_w:.0f}")
-        lines.append(shlex.join((_vllm if setup.engine == "vllm" else _sglang)(model, setup, role)))
+        lines.append(shlex.join(_COMMANDS[setup.engine](model, setup, role)))
     return lines
 
 
@@ -46,7 +47,10 @@ def _notes(model: Model, setup: Setup, role: Role) -> list[str]:
     notes = []
     if _checkpoint(model, setup) != model.source:
         notes.append(f"Put the id or folder of the model's {setup.weights} checkpoint for {_checkpoint(model, setup)}.")
-    if model.own_code:
+    if setup.engine == "wattline":
+        if setup.weights != model.weights == "bf16":
+            notes.append("This rounds the weights as they load; a checkpoint from `wattline quantize` loses less.")
+    elif model.own_code:
         notes.append("The model brings code of its own: if the engine asks, and you trust it, add --trust-remote-code.")
     if setup.speculation and not setup.speculation.draft:
         notes.append("Put the id or folder of the model's EAGLE-3 head for DRAFT_HEAD.")
@@ -60,11 +64,11 @@ def _notes(model: Model, setup: Setup, role: Role) -> list[str]:
 
 
 def _quantizes_on_load(model: Model, setup: Setup) -> bool:
-    return (model.weights, setup.weights) == ("bf16", "fp8")
+    return model.weights == "bf16" and (setup.weights == "fp8" or setup.engine == "wattline")
 
 
 def _checkpoint(model: Model, setup: Setup) -> str:
-    """Engines turn 16-bit weights into FP8 as they load. Any other precision takes a checkpoint of its own."""
+    """Engines turn 16-bit weights into FP8 as they load, and ours into any scheme. Else it takes its own checkpoint."""
     as_published = setup.weights == model.weights or _quantizes_on_load(model, setup)
     return model.source if as_published and model.source else f"{setup.weights.upper()}_CHECKPOINT"
 
@@ -131,3 +135,27 @@ def _sglang(model: Model, setup: Setup, role: Role) -> list[str]:
             "speculative-num-draft-tokens": speculation.tokens + 1,
         }
     return ["python", "-m", "sglang.launch_server", *_flags(flags)]
+
+
+def _wattline(model: Model, setup: Setup, _: Role) -> list[str]:
+    speculation = setup.speculation
+    flags: dict[str, object] = {
+        "serve": True,
+        "weights": setup.weights != model.weights == "bf16" and setup.weights,
+        "kv": setup.kv == "fp8" and "fp8",
+        "max-sequences": setup.max_sequences,
+        "max-step-tokens": setup.max_step_tokens,
+        "max-length": setup.max_length,
+        "memory-fraction": setup.memory_fraction,
+        "no-prefix-cache": not setup.prefix_cache,
+        "speculate": speculation and speculation.draft and speculation.draft.source,
+        "draft-tokens": speculation and speculation.tokens,
+    }
+    return ["wattline", "generate", _checkpoint(model, setup), *_flags(flags)]
+
+
+_COMMANDS: dict[Engine, Callable[[Model, Setup, Role], list[str]]] = {
+    "vllm": _vllm,
+    "sglang": _sglang,
+    "wattline": _wattline,
+}

@@ -16,6 +16,7 @@ GIB = 2**30
 _CONTEXT_BYTES = 0.25 * GIB  # library handles and workspaces
 _COLLECTIVE_BYTES = 1.85 * GIB  # NCCL's and the engine's own buffers, with more than one GPU
 _SAMPLER_BYTES = 15.3  # a logit, while the sampler sorts a full batch
+_CUDA_CONTEXT_BYTES = 0.5 * GIB  # an allowance
 
 
 class Memory(Struct, frozen=True):
@@ -39,6 +40,10 @@ def divide_memory(model: Model, card: Card, setup: Setup) -> Memory:
         fraction = setup.memory_fraction or _sglang_fraction(card, setup)
         return Memory(fraction, weights, fraction * (total - outside) - weights)
     fraction = setup.memory_fraction or _default_fraction(card)
+    if setup.engine == "wattline":  # it counts the CUDA context against its fraction
+        guesses = setup.speculation.tokens if setup.speculation else 0
+        working = own_working_bytes(model, setup.max_step_tokens, setup.max_sequences * (1 + guesses))
+        return Memory(fraction, weights, fraction * total - weights - _CUDA_CONTEXT_BYTES - working)
     used = weights + outside + _working_bytes(model, setup)
     if setup.engine == "trtllm":  # its fraction is of what is free once the model has run
         return Memory(fraction, weights, min(fraction * (total - used), total - used))
@@ -59,6 +64,15 @@ def kv_pool(model: Model, setup: Setup, cache_bytes: float, context: float) -> t
     token_bytes = max(one_more - held, 1.0)
     pages = math.floor(max(cache_bytes, 0.0) / token_bytes / PAGE_TOKENS)
     return KvPool(pages * PAGE_TOKENS, PAGE_TOKENS + max(round(held / token_bytes - context), 0)), token_bytes
+
+
+def own_working_bytes(model: Model, step_tokens: int, decoding_rows: int) -> int:
+    """What Wattline's engine keeps out of its cache.
+
+    A step's activations, in a graph and outside one; logits in every graph, and sorted for top-p; the graphs.
+    """
+    activations = 4 * (step_tokens + decoding_rows) * (6 * model.hidden + 4 * model.ffn)
+    return activations + 40 * decoding_rows * model.vocab + 2**30
 
 
 def _working_bytes(model: Model, setup: Setup) -> float:

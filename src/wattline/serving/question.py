@@ -90,6 +90,8 @@ class Question(Struct, frozen=True, kw_only=True, eq=False):
             raise UserError("give a target: one or more of --ttft, --tpot and --deadline, as in --ttft 500ms")
         if self.split_pools and self.traffic.concurrency:
             raise UserError("--split-pools needs a request rate or a trace, not a concurrency")
+        if self.split_pools and self.engine == "wattline":
+            raise UserError("Wattline's engine has no separate pools; drop --split-pools, or choose another --engine")
         if self.routing == "predictive" and (self.split_pools or self.traffic.concurrency):
             raise UserError("--routing predictive needs a request rate or a trace, and does not go with --split-pools")
         if speculation and max(self.pp, default=1) > 1:

@@ -88,6 +88,7 @@ def _check_own_engine(model: Model, setup: Setup) -> None:
         f"dense models with ordinary attention, and {model.name} is not one": not model.is_plain,
         f"a replica on one GPU, not on {setup.gpus}": setup.gpus > 1,
         f"bf16, w8a8, fp8 and w4a16 weights, not {setup.weights}": setup.weights in ("mxfp4", "nvfp4"),
+        "a draft model (--draft), not a drafting head": bool(setup.speculation and not setup.speculation.draft),
     }
     if what := next((what for what, asked in lacking.items() if asked), None):
         raise UserError(f"Wattline's engine runs {what}; choose another --engine")

@@ -21,6 +21,7 @@ from wattline.engine.decoding.sequence import Ending, Sequence
 from wattline.engine.decoding.settings import Draw, Sampling, Settings
 from wattline.engine.decoding.speculation import Draft, Guesser, Lookup
 from wattline.serving.kv import PAGE_TOKENS, KvPool
+from wattline.serving.memory import own_working_bytes
 from wattline.serving.scheduler import Chunk, Limits, Scheduler
 
 _CPU_CACHE_BYTES = 2**31
@@ -178,10 +179,8 @@ def _page_count(networks: list[Network], settings: Settings, useful: int) -> int
         return asked or max(4, min(useful, _CPU_CACHE_BYTES // each_bytes))
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    # A step's activations, in a graph and outside one; logits in every graph, and sorted for top-p; the graphs.
-    rows = settings.max_sequences * (1 + settings.guesses)
-    working = 4 * (settings.max_step_tokens + rows) * (6 * shape.hidden + 4 * shape.ffn) + 40 * rows * shape.vocab
-    fitting = int(free - (1 - settings.memory_fraction) * total - working - 2**30) // each_bytes
+    working = own_working_bytes(shape, settings.max_step_tokens, settings.max_sequences * (1 + settings.guesses))
+    fitting = int(free - (1 - settings.memory_fraction) * total - working) // each_bytes
     if fitting < (asked or 4):
         raise UserError(
             f"beside {shape.name}'s weights, the GPU has room for {max(fitting, 0) * PAGE_TOKENS:,} cached tokens; use "
