@@ -7,15 +7,16 @@ from recordings import H100, SHORT, copy, edit_json, edit_rows
 
 from wattline.passport.build import make_passport
 from wattline.passport.datasheets import DATASHEETS, datasheet_card, product_of
-from wattline.passport.fit_card import Trial, fit_card
+from wattline.passport.fit_card import _ENERGY, _SETTLING, Trial, fit_card
 from wattline.passport.fit_heat import fit_cooling
 from wattline.passport.observe import load_ops, measurements
 from wattline.passport.predict import predict_step
 from wattline.passport.spread import answer
 from wattline.passport.store import BUNDLED_FOLDER, load_passport
 from wattline.physics.card import Cooling, Stage
+from wattline.physics.demand import Demand, demand
 from wattline.physics.heat import steady_temp_c, temp_series_c
-from wattline.physics.run import run
+from wattline.physics.run import run, settle
 from wattline.telemetry.reader import read_recording
 from wattline.workload.model import load_model
 from wattline.workload.ops import Matmul
@@ -134,3 +135,13 @@ def test_predicts_loads_that_it_was_not_fitted_to(card):
     assert errors.mean() <= 0.04
     assert errors[[each.load.kind != "gemm" for each in unseen]].max() <= 0.12
     assert np.mean([predicted.holds(true) for predicted, true in pairs]) >= 0.8
+
+
+def test_the_fit_settles_cards_together_only_if_settling_cannot_tell_them_apart():
+    kernels = Demand(*(np.array([part]) for part in demand(PRIOR, Matmul(8192, 8192, 8192))))
+
+    def time_ms(**energy):
+        return settle(replace(PRIOR, energy=replace(PRIOR.energy, **energy)), kernels).time_ms
+
+    read = {name for name in _ENERGY if time_ms(**{name: 0.9 * getattr(PRIOR.energy, name)}) != time_ms()}
+    assert read == set(_SETTLING)
