@@ -203,6 +203,16 @@ def test_an_index_does_not_tell_the_cards_of_two_machines_apart(tmp_path):
     assert [rank.throttled_by for rank in result.ranks] == [None, None]
 
 
+def test_a_gpu_that_a_rank_only_touches_is_no_rank(tmp_path):
+    for rank in range(3):
+        job = Job(distributedInfo={"rank": rank})
+        job.launch(NORM, 2, stream=3)
+        job.run(lambda job, device=rank: job.launch(FAST, 1000, device=device)).save(tmp_path / f"{rank}.json")
+    assert [(one.rank, one.device) for one in audit(tmp_path).ranks] == [(0, 0), (1, 1), (2, 2)]
+    alone = audit(tmp_path / "1.json")
+    assert (alone.kernel_us, "2 µs of kernels on GPU 0" in alone.warnings[0]) == (6000, True)
+
+
 def test_two_gpus_in_one_trace_are_two_ranks(tmp_path):
     job = Job().run(lambda job: (job.launch(NORM, 100), job.launch(NORM, 300, stream=8, device=1)))
     result = audit(job.save(tmp_path / "t.json"))

@@ -88,6 +88,48 @@ def test_waits_for_data_and_for_values(unlimited):
     assert result.step.saving_us.value == pytest.approx(true_step_us(step) - 1401, abs=3)
 
 
+@pytest.mark.parametrize(
+    ("work", "load_us", "lost_us"),
+    [
+        (lambda job: job.mm(8192, 8192, 8192, FAST, 1400), 1400, (100, 250)),  # 778 TFLOP/s at half duty, 685 at full
+        (lambda job: job.mm(8192, 8192, 8192, FAST, 1400, dtype="float"), 1400, (100, 250)),  # in TF32
+        (lambda job: [job.mm(8192, 8192, 8192, FAST, 1600) for _ in range(200)], 300_000, (5_000, 35_000)),
+        (lambda job: (job.mm(8192, 8192, 8192, FAST, 1400), job.launch(NCCL, 10_000)), 3000, (0, 0)),
+        (lambda job: job.mm(4096, 50257, 768, UNALIGNED, 3000), 3000, (0, 0)),
+        (lambda job: (job.launch("flash_fwd_kernel", 2800), job.mm(4096, 4096, 4096, FAST, 180)), 3000, (0, 0)),
+        (lambda job: job.launch(NCCL, 2000), 3000, (0, 0)),
+        (lambda job: (job.mm(64, 64, 64, FAST, 0), job.launch(FAST, 0)), 3000, (0, 0)),
+    ],
+    ids=["dense", "tf32", "throttled already", "communicating", "slow kernel", "no shapes", "no product", "no time"],
+)
+def test_only_dense_products_that_rested_lose_to_the_power_limit(work, load_us, lost_us):
+    def step(job):
+        with job.span("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", "user_annotation"):
+            job.now += load_us
+        work(job)
+        job.sync()
+
+    saving = only(audited(step, 2), "data_loader").step_saving_us
+    assert lost_us[0] - 1 <= load_us - saving.value <= lost_us[1] + 1
+    assert saving.high == pytest.approx(load_us, abs=1)
+
+
+def test_a_fusion_leaves_the_hosts_own_work_between_its_kernels():
+    def step(job, length=5):
+        for place in range(length):
+            job.op("aten::tanh", [[8192, 8192]], POINTWISE, 90, host_us=10 if place else 50_000)
+        job.sync()
+
+    true_us = true_step_us(step) - true_step_us(partial(step, length=1))
+    assert only(audited(step), "unfused_elementwise").step_saving_us.value == pytest.approx(true_us, rel=0.1)
+
+
+def test_a_timing_shorter_than_the_steps_kernels_is_not_believed():
+    result = audited(lambda job: job.mm(8192, 8192, 8192, FAST, 1400), wattline={"step_us": 10, "issue_us": 10})
+    assert result.step.time_us == pytest.approx(1400, rel=0.01)
+    assert "set_device" in result.warnings[0]
+
+
 def test_a_pageable_copy_takes_its_wait_with_it():
     def step(job):
         with job.span("aten::copy_"):

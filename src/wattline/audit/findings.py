@@ -16,6 +16,8 @@ from wattline.core.estimate import Basis, Estimate
 _LEAST_STEP_SHARE = 0.01
 # How much faster or slower than the replay has it the host may be, without and with a timing from before the profiler.
 _HOST_SCALES = {False: (0.4, 1.0), True: (0.8, 1.2)}
+# On what the power limit costs, at each bound of a saving. Power goes by the data, which a trace does not hold.
+_POWER_LOSSES = {"value": 1.0, "low": 2.0, "high": 0.0}
 _BASES: tuple[Basis, ...] = ("measured", "estimated", "extrapolated", "datasheet")
 
 
@@ -32,7 +34,7 @@ def propose(profile: Profile, pricer: Pricer, replay: Replay | None) -> list[Fix
     matmul_fixes.quantize(ledger, products)
     matmul_fixes.single_requests(ledger, products)
     if replay:
-        fusion_fixes.elementwise(ledger)
+        fusion_fixes.elementwise(ledger, replay.steps)
         host_fixes.pageable_copies(ledger, replay)
         host_fixes.synchronizations(ledger, replay)
         host_fixes.data_loader(ledger, replay)
@@ -44,15 +46,17 @@ def propose(profile: Profile, pricer: Pricer, replay: Replay | None) -> list[Fix
 def find(profile: Profile, pricer: Pricer, replay: Replay | None) -> tuple[list[Finding], Estimate | None]:
     """The findings, and what they would take off a step together."""
     fixes = propose(profile, pricer, replay)
-    steps = _StepPricer(profile, replay, Throttle(profile, pricer)) if replay else None
+    steps = _StepPricer(profile, replay, Throttle(profile, pricer, replay.steps)) if replay else None
     plain = [fix for fix in fixes if not fix.tradeoff]
     findings, kept = [], []
     for fix in fixes:
         kernel_us = 0.0 if fix.overlaps else float(fix.cut_us[profile.is_kernel[fix.activities]].sum())
         alone = steps.saving([fix], fix.after) if steps else None
         last_us = steps.value([fix], [other for other in plain if other is not fix]) if steps else None
-        if steps and alone and not kernel_us and max(alone.value, last_us or 0) < _LEAST_STEP_SHARE * steps.step_us:
-            continue
+        if steps and alone and not kernel_us:
+            most_us = max(alone.high if fix.overlaps else alone.value, last_us or 0)
+            if most_us < _LEAST_STEP_SHARE * steps.step_us:
+                continue
         kept.append(fix)
         findings.append(
             Finding(
@@ -118,6 +122,7 @@ class _StepPricer:
                 unsynced |= fix.unsynced
         work_cut, host_cut = cut_us[replay.activity] * replay.own_share, 1 - launching[replay.activity]
         time_us = replay.time_us(host * replay.host_scale, work_cut, host_cut, loading_cut, unsynced)
-        busy_us = replay.busy_us(work_cut)
-        traced_duty = replay.busy_us() / max(self._time_us((), host) if fixes else time_us, 1e-9)
-        return time_us + busy_us * self._throttle.slowdown(busy_us / max(time_us, 1e-9), traced_duty)
+        if not fixes:
+            return time_us
+        lost_us = self._throttle.loss_us(replay.busy_us(work_cut), time_us, replay.busy_us(), self._time_us((), host))
+        return time_us + _POWER_LOSSES[fixes[-1][1]] * lost_us

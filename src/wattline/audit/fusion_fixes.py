@@ -12,6 +12,7 @@ from wattline.audit.ledger import Fix, Ledger
 from wattline.audit.profile import Profile
 from wattline.audit.shapes import BACKWARD_ATTENTION, Inputs, base_name, fused_attention
 from wattline.audit.spans import Flags, Floats, Ints, groups, pick
+from wattline.audit.steps import Steps
 from wattline.workload.ops import ELEMENT_BYTES, Attention, Matmul, Op, Stream
 
 _MATH_ATTENTION = "aten::_scaled_dot_product_attention_math"
@@ -139,14 +140,15 @@ def optimizer(ledger: Ledger) -> None:
             ledger.shrink(fix, [(members, float(pricer.burst_us(fused)))], pricer.certainty(fused, True), fuses=True)
 
 
-def elementwise(ledger: Ledger) -> None:
-    """Neighbouring element-wise kernels and reductions of one size, which a compiler makes into one."""
+def elementwise(ledger: Ledger, steps: Steps) -> None:
+    """Neighbouring element-wise kernels and reductions of one size in one step, which a compiler makes into one."""
     profile, gpu = ledger.profile, ledger.profile.gpu
     fusable = profile.has_role("elementwise", "reduction") & ~ledger.replaced
     fusable &= profile.under(lambda name: name.endswith("AccumulateGrad")) < 0  # each adds to a tensor of its own
     order = np.flatnonzero(profile.is_kernel | profile.named("DtoH"))
     order = order[np.argsort(gpu.stream[order], kind="stable")]
-    run = np.cumsum(~fusable[order] | (np.diff(gpu.stream[order], prepend=-2) != 0))
+    step = np.searchsorted(steps.edges[1:-1], profile.issued[order])
+    run = np.cumsum(~fusable[order] | np.diff([gpu.stream[order], step], prepend=-2).any(axis=0))
     members, run = order[fusable[order]], run[fusable[order]]
     if not len(members):
         return

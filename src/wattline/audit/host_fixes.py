@@ -11,7 +11,6 @@ from wattline.audit.trace import COPY
 from wattline.core.estimate import Estimate
 
 _LEAST_STRETCH = 8  # launches
-_LONGEST_DISPATCH_US = 2000.0  # a host that takes longer between two launches is doing work of its own
 _UNMEASURED_LINK = Estimate(1.0, 0.6, 1.1, "datasheet")
 # Whether a collective has independent work to hide behind is not in a trace: anything from none of it to all may go.
 _OVERLAP = Estimate(1.0, 0.0, 2.0, "extrapolated")
@@ -76,7 +75,7 @@ def launches(ledger: Ledger, replay: Replay) -> None:
     profile, activity = ledger.profile, replay.activity
     dispatch_us = replay.dispatch_us
     plain = (activity >= 0) & (profile.launch[activity] >= 0) & ~profile.in_graph[activity]
-    plain &= (dispatch_us < _LONGEST_DISPATCH_US) & (replay.loading_us == 0)
+    plain &= replay.only_launches & (replay.loading_us == 0)
     stretch = np.cumsum(~plain)
     nodes = np.flatnonzero(plain & (np.bincount(stretch, plain)[stretch] >= _LEAST_STRETCH))
     if len(nodes):

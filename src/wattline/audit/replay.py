@@ -6,8 +6,8 @@ queue is empty. So a faster kernel saves nothing while the GPU waits, and a fast
 
 import numpy as np
 
-from wattline.audit.profile import Profile
-from wattline.audit.spans import Flags, Floats, Ints, Union, exclusive
+from wattline.audit.profile import COMMUNICATION, Profile
+from wattline.audit.spans import Flags, Floats, Ints, Union, exclusive, pick
 from wattline.audit.steps import Steps
 
 _QUEUED_GAP_US = 1.0  # between two kernels that are both in the queue
@@ -15,6 +15,8 @@ _REACH_US = 8.0  # from the end of a launch call until an idle GPU starts the ke
 _CLOCK_SKEW_US, _LONGEST_RETURN_US = 3.0, 20.0
 _BLOCKED_LAUNCH_US = 100.0  # a launch that takes longer while the GPU is busy is waiting for room in the queue
 _LEAST_HOST_SCALE = 0.1
+_LONGEST_DISPATCH_US = 2000.0  # a host that takes longer between two launches is doing work of its own
+_LEAST_TIMED_SHARE = 0.7  # of its own kernels' time in the trace, under which a step's timing is of something else
 
 
 class Replay:
@@ -38,6 +40,7 @@ class Replay:
 
         self.activity: Ints = column(members, -1, -1).astype(np.intp)
         self.sync_call: Ints = column(np.full(len(members), -1), syncs, -1).astype(np.intp)
+        self._computes: Flags = (self.activity >= 0) & (pick(profile.lane, self.activity) < COMMUNICATION)
         self.step_end: Flags = (self.activity < 0) & (self.sync_call < 0)
         self.work_us, self._latency_us = column(work, returns, 0), column(latency, 0, 0)
         self.own_share = column(own_share, 0, 0)  # of a kernel's time, what no other activity overlaps
@@ -46,9 +49,13 @@ class Replay:
         self.loaders, loading = _loaders(profile)
         self.loading_us: Floats = np.minimum(np.diff(loading.before(moment)), host_us)
         self.dispatch_us: Floats = host_us - self.loading_us
+        self.only_launches: Flags = self.dispatch_us < _LONGEST_DISPATCH_US  # so that the time goes with the launch
         self._loading_slowed = self._event_density(profile, loading)
         unprofiled = profile.trace.unprofiled
-        self.calibrated = bool(steps.marked and unprofiled and 0 < min(unprofiled.issue_us, unprofiled.step_us) < 1e12)
+        timed = bool(steps.marked and unprofiled and 0 < min(unprofiled.issue_us, unprofiled.step_us) < 1e12)
+        kernels_us = float((self.own_share * profile.gpu.duration[self.activity])[self._computes].sum()) / steps.count
+        self.mistimed = bool(timed and unprofiled and unprofiled.step_us < _LEAST_TIMED_SHARE * kernels_us)
+        self.calibrated = timed and not self.mistimed
         self.host_scale = self._fit_host_scale(unprofiled.issue_us) if unprofiled and self.calibrated else 1.0
         self.step_us = unprofiled.step_us if unprofiled and self.calibrated else steps.time_us
 
@@ -58,8 +65,8 @@ class Replay:
         return 1 - self.time_us(0.0, loading_cut=1.0) / max(self.time_us(self.host_scale), 1e-9)
 
     def busy_us(self, work_cut: Floats | float = 0.0) -> float:
-        """The GPU's work in a step."""
-        return float(np.maximum(self.work_us - work_cut, 0.0)[self.activity >= 0].sum()) / self.steps.count
+        """The GPU's computing in a step, without communication and copies."""
+        return float(np.maximum(self.work_us - work_cut, 0.0)[self._computes].sum()) / self.steps.count
 
     def time_us(self, host_scale: float, work_cut: Floats | float = 0.0, host_cut: Floats | float = 0.0,
                 loading_cut: float = 0.0, unsynced: Flags | None = None) -> float:  # fmt: skip
@@ -79,7 +86,7 @@ class Replay:
 
     def _host(self, scale: float, cut: Floats | float = 0.0, loading_cut: float = 0.0) -> Floats:
         loading_scale = (1 - self._loading_slowed * (1 - scale)) * (1 - loading_cut)
-        return self.dispatch_us * (scale * (1 - cut)) + self.loading_us * loading_scale
+        return self.dispatch_us * (scale * (1 - cut * self.only_launches)) + self.loading_us * loading_scale
 
     def _event_density(self, profile: Profile, loading: Union) -> float:
         """Events a microsecond in the data loader against elsewhere, up to 1: the profiler's cost goes by events."""

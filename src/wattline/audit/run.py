@@ -25,6 +25,7 @@ from wattline.telemetry.logs.log import GpuLog, Reading
 
 PAYING_SHARE = 0.6  # of a step in matmuls, from which making them twice as fast takes off 30% or more
 _BINDING_SHARE = 0.25
+_LEAST_DEVICE_SHARE = 0.02  # of the busiest GPU's kernel time in the same trace
 _JSON_START = re.compile(rb"\x1f\x8b|(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*(\{|\[[\s\0]*[{\]])")
 
 
@@ -48,7 +49,7 @@ def audit(
     ranks: dict[int, tuple[Rank, Sighting]] = {}
     warnings: list[str] = []
     for place, trace in enumerate(_traces(Path(path), warnings)):
-        devices = np.unique(trace.activities.device[trace.activities.kind == KERNEL]).tolist()
+        devices = _working_devices(trace)
         for offset, device in enumerate(devices):
             number = _rank_number(trace, place) * len(devices) + offset
             if number in audits:
@@ -144,6 +145,21 @@ def _is_table(path: Path) -> bool:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
 
 
+def _working_devices(trace: Trace) -> list[int]:
+    """A process often touches a GPU that is not its own, which is then no rank. The trace gets a note of it."""
+    gpu = trace.activities
+    is_kernel = gpu.kind == KERNEL
+    devices = np.unique(gpu.device[is_kernel])
+    time_us = np.array([gpu.duration[is_kernel & (gpu.device == device)].sum() for device in devices])
+    working = time_us >= _LEAST_DEVICE_SHARE * time_us.max(initial=0.0)
+    if not working.all():
+        trace.warnings.append(
+            f"{trace.path} also has {time_us[~working].sum():,.0f} µs of kernels on GPU "
+            f"{', '.join(map(str, devices[~working]))}, left out here."
+        )
+    return [int(device) for device in devices[working]]
+
+
 def _rank_number(trace: Trace, place: int) -> int:
     named = re.search(r"(?:rank|worker)[-_]?(\d{1,6})", trace.path.name)
     return trace.rank if trace.rank is not None else int(named[1]) if named else place
@@ -233,7 +249,12 @@ def _gaps(profile: Profile, replay: Replay | None) -> Iterator[str]:
         yield "The trace has no shapes, so FLOPs are unknown and savings are rough. Record with record_shapes=True."
     elif profile.gpu.duration[profile.in_graph].sum() > 0.2 * profile.gpu.duration.sum():
         yield "Kernels replayed from CUDA graphs have no shapes. Audit a run without graphs for their FLOPs."
-    if not replay.calibrated and replay.host_share > 0.1:
+    if replay.mistimed:
+        yield (
+            "The step timed before the profiler was shorter than its traced kernels, so the traced time is used. "
+            "Either steps differ, or the job's GPU is not the current one: call torch.cuda.set_device."
+        )
+    elif not replay.calibrated and replay.host_share > 0.1:
         yield (
             "The profiler slows the host, so the GPU idles less without it; the intervals allow for that. "
             "`wattline audit -- python train.py` measures how much."
