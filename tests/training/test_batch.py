@@ -55,6 +55,8 @@ def test_nothing_fitting_is_refused_and_other_errors_pass_through():
         find_batch_size(card.step, smallest=8, meter=card)
     with pytest.raises(UserError, match="above 0"):
         find_batch_size(card.step, seconds=float("nan"), meter=card)
+    with pytest.raises(UserError, match="percentage or GiB"):
+        find_batch_size(card.step, memory_limit=90, meter=card)
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         find_batch_size(lambda size: torch.ones(2, 3) @ torch.ones(2, 3), meter=card)
 

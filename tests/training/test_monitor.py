@@ -107,6 +107,38 @@ def test_a_stored_log_is_the_baseline_of_a_resumed_run():
     assert monitor.status().loss_drift == pytest.approx(0.05)
 
 
+def test_a_resumed_run_keeps_the_losses_from_before(tmp_path):
+    for first_step, losses in ((0, (5.0, 4.0, 3.0)), (2, (3.5, 2.5))):
+        with Monitor(log=tmp_path / "log.json", first_step=first_step) as monitor:
+            list(map(monitor.step, losses))
+    assert read_log(tmp_path / "log.json").losses == [5, 4, 3.5, 2.5]
+
+
+def test_each_rank_has_its_own_log_and_baseline_though_the_launcher_set_no_rank(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    for option in ("log", "baseline"):
+        for rank in range(2):
+            monkeypatch.setattr(torch.distributed, "get_rank", lambda rank=rank: rank)
+            with Monitor(**{option: tmp_path / "fp32.json"}) as monitor:
+                list(map(monitor.step, [1.0 + rank] * 50))
+    assert monitor.status().loss_drift == 0
+    assert [read_log(tmp_path / name).losses[0] for name in ("fp32.json", "fp32.json.rank-1")] == [1, 2]
+
+
+def test_drift_is_unknown_once_the_loss_is_not_finite():
+    with pytest.warns(RuntimeWarning, match="not finite"), Monitor(baseline=torch.ones(100)) as monitor:
+        list(map(monitor.step, [1.0] * 50 + [math.nan] * 10))
+    assert monitor.status().loss_drifted is None
+
+
+def test_a_log_that_cannot_be_written_or_is_the_baseline_is_refused_at_the_start(tmp_path):
+    (baseline := tmp_path / "fp32.json").write_bytes(SAMPLE.read_bytes())
+    for log, message in ((baseline, "overwrite"), (baseline / "log.json", "cannot write")):
+        with pytest.raises(UserError, match=message):
+            Monitor(log=log, baseline=baseline)
+    assert baseline.read_bytes() == SAMPLE.read_bytes()
+
+
 def test_bad_settings_are_refused(tmp_path):
     with Monitor(port=0) as first:
         for options in ({"port": first.port}, {"price": math.nan}, {"drift_limit": 0}, {"baseline": tmp_path}):

@@ -86,6 +86,8 @@ def find_batch_size(
     """
     if not (1 <= smallest <= largest and 0 < seconds < 1e5 and 0 < memory_limit < 1e18):
         raise UserError("give 1 <= smallest <= largest, and seconds and memory_limit above 0")
+    if 1 < memory_limit <= 100:
+        raise UserError(f"memory_limit is a share up to 1, or bytes; {memory_limit:g} looks like a percentage or GiB")
     meter = meter or TorchMeter()
     capacity = meter.capacity_bytes()
     limit_bytes = int(memory_limit) if memory_limit > 1 else capacity and int(memory_limit * capacity)

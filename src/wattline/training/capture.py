@@ -134,10 +134,8 @@ class Capture:
         self._profiler, self._profiled = None, 0
 
     def _save(self, profiler: torch.profiler.profile) -> None:
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        rank = torch.distributed.get_rank() if distributed else os.environ.get("RANK", "0")
         self.out.mkdir(parents=True, exist_ok=True)
-        draft, path = self.out / f".{self._pid}.part.gz", self.out / f"rank-{rank}.json.gz"
+        draft, path = self.out / f".{self._pid}.part.gz", self.out / f"rank-{own_rank()}.json.gz"
         profiler.export_chrome_trace(str(draft))
         self.path = draft.replace(path)
 
@@ -156,6 +154,12 @@ class Moment:
             return 1e6 * (self.host_s - earlier.host_s)
         self.event.synchronize()
         return 1e3 * float(earlier.event.elapsed_time(self.event))
+
+
+def own_rank() -> str:
+    """Not every launcher sets RANK."""
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return str(torch.distributed.get_rank()) if distributed else os.environ.get("RANK", "0")
 
 
 def _on_gpu() -> bool:

@@ -20,6 +20,7 @@ from wattline.core.errors import UserError
 from wattline.core.files import read_versioned, write_json
 from wattline.serving.prices import Price, rented
 from wattline.telemetry.device import Device, GpuLost, open_devices
+from wattline.training.capture import own_rank
 from wattline.training.numerics import Numerics
 
 VERSION = 1
@@ -105,18 +106,18 @@ class Monitor(Collector):
     ) -> None:
         if not (drift_limit > 0 and first_step >= 0):
             raise UserError(f"drift_limit must be above 0 and first_step 0 or more, not {drift_limit} and {first_step}")
-        losses = read_log(Path(baseline)).losses if isinstance(baseline, Path | str) else list(baseline or ())
-        self._numerics, self._first_step = Numerics(losses, drift_limit), first_step
+        self._rank = own_rank()
+        self._log = None if log is None else self._own_file(log)
+        self._numerics, self._first_step = Numerics(self._baseline(baseline), drift_limit), first_step
         self._price = price if price is None or isinstance(price, Price) else rented(price)
-        self._rank = os.environ.get("RANK", "0")
-        self._log = None if log is None else Path(log if self._rank == "0" else f"{log}.rank-{self._rank}")
         self._device, self._owns_device = device, device is None
         self._gpu: int | None = None
         self._pending: deque[_Pending] = deque()
         self._last: _Pending | None = None
         self._window: deque[tuple[float, int]] = deque(maxlen=WINDOW_STEPS)
         self._readings: deque[tuple[float, float | None, float | None]] = deque(maxlen=3600)
-        self._losses: list[float | None] = [None] * min(first_step, LOGGED_STEPS)
+        earlier = read_log(self._log).losses if first_step and self._log and self._log.exists() else []
+        self._losses = [*earlier, *[None] * LOGGED_STEPS][: min(first_step, LOGGED_STEPS)]
         self._steps = self._samples = 0
         self._loss: float | None = None
         self._headroom_bytes: int | None = None
@@ -126,6 +127,23 @@ class Monitor(Collector):
         self.registry.register(self)
         self._server = None if port is None else _serve(port, host, self.registry)
         self._poller = threading.Thread(target=self._poll, name="wattline-monitor", daemon=True)
+        try:
+            self._save()  # so that a log that cannot be written is known now, and not after the run
+        except UserError:
+            self._log = None
+            self.close()
+            raise
+
+    def _own_file(self, path: Path | str) -> Path:
+        return Path(path if self._rank == "0" else f"{path}.rank-{self._rank}").absolute()
+
+    def _baseline(self, given: Path | str | Sequence[float] | None) -> list[float | None]:
+        """Each rank has data of its own, so it is compared with the same rank where the baseline has one."""
+        if not isinstance(given, Path | str):
+            return [None if loss is None else float(loss) for loss in (() if given is None else given)]
+        if self._log and self._log.resolve() == self._own_file(given).resolve():
+            raise UserError(f"the log would overwrite the baseline {given}; give it another name")
+        return read_log(own if (own := self._own_file(given)).exists() else Path(given)).losses
 
     def __enter__(self) -> Self:
         return self
@@ -148,7 +166,7 @@ class Monitor(Collector):
         if samples < 0:
             raise UserError(f"samples must be 0 or more, not {samples}")
         if self._poller.ident is None:
-            self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+            self._gpu = _gpu_of(loss)
             self._poller.start()
         # get_scale() would wait for the GPU.
         one = torch.ones((), device=self._gpu) if scaler and scaler.is_enabled() else None
@@ -157,7 +175,7 @@ class Monitor(Collector):
         ]
         event: Any = None if self._gpu is None else torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
         if event:
-            event.record()
+            event.record(torch.cuda.current_stream(self._gpu))
         self._pending.append(_Pending(int(samples), values, time.perf_counter(), event))
         self._take_arrived(leave=_MOST_PENDING)
 
@@ -289,6 +307,13 @@ class Monitor(Collector):
 
 def read_log(path: Path) -> TrainingLog:
     return read_versioned(path, TrainingLog, "training", VERSION)
+
+
+def _gpu_of(loss: torch.Tensor | float | None) -> int | None:
+    """A script may move its model to a GPU without making that the current one."""
+    if isinstance(loss, torch.Tensor) and loss.is_cuda:
+        return loss.device.index
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
 
 
 def _fetch(value: torch.Tensor | float | None) -> torch.Tensor | float | None:

@@ -35,6 +35,8 @@ class Numerics:
             self._pairs.append((loss, expected))
         elif step >= len(self.baseline):
             self._pairs.clear()
+        elif loss is not None and self._pairs:  # so that a verdict does not outlive the losses that can be compared
+            self._pairs.popleft()
 
     @property
     def scale_collapsed(self) -> bool | None:
