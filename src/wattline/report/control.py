@@ -1,6 +1,7 @@
 """Proposals, trials and restorations in the terminal."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from rich.console import Console
 
@@ -13,7 +14,7 @@ from wattline.operate.control.tune import Applied, Tuning
 from wattline.report.audit_text import printable
 from wattline.report.terminal import console, interval, number, table
 
-_OBJECTIVES = {"energy": "work a joule", "edp": "speed² a watt", "speed": "speed", "power": "power saved"}
+_OBJECTIVES = {"energy": "work a joule", "edp": "speed² a watt", "speed": "speed", "power": "the fewest watts"}
 _BY_HAND = {"power_limit_w": "-pl {:g}", "core_clock_mhz": "-rgc", "mem_clock_mhz": "-rmc"}
 
 
@@ -95,7 +96,7 @@ def _show_applied(terminal: Console, result: Tuning, applied: Applied) -> None:
     _notes(terminal, result)
     if applied.stopped:
         terminal.print(printable(f"Stopped: {applied.stopped.rstrip('.')}."), style="bold red")
-        _show_restored(terminal, applied.restored, result.uuid)
+        _show_restored(terminal, applied.restored, result.uuid, applied.journal)
     elif applied.kept:
         scope = "the board and its share of the fans" if "fan_policy" in applied.kept else "the board"
         terminal.print(f"Kept: {_listed(applied.kept)}.", style="bold green")
@@ -109,15 +110,18 @@ def _listed(values: Values) -> str:
     return printable(", ".join(f"{TITLES[name].lower()} {shown(name, value)}" for name, value in values.items()))
 
 
-def _show_restored(terminal: Console, restored: Sequence[Restored], uuid: str | None) -> None:
+def _show_restored(terminal: Console, restored: Sequence[Restored], uuid: str | None, journal: Path | None) -> None:
     if back := {each.name: each.value for each in restored if not each.problem}:
         terminal.print(f"Put back: {_listed(back)}.")
     for each in restored:
         if each.problem:
             flag = _BY_HAND.get(each.name, "").format(each.value)
-            by_hand = f", or run: nvidia-smi -i {uuid or 'GPU'} {flag}" if flag else "."
+            by_hand = f", or run: nvidia-smi -i {uuid} {flag}" if flag and (uuid or "").startswith("GPU-") else "."
             what = f"NOT put back: {_listed({each.name: each.value})}: {each.problem.rstrip('.')}."
             terminal.print(printable(f"{what} Try `wattline control restore`{by_hand}"), style="bold red")
+    if journal and any(each.problem for each in restored):
+        way_out = f"If you set it by hand, or the hardware is gone, delete {journal}"
+        terminal.print(f"--apply is refused until it is back. {way_out}", soft_wrap=True)
     if not restored:
         terminal.print("No setting had been changed.")
 
@@ -132,7 +136,7 @@ def show_entries(entries: Sequence[Entry], folder: object, restored: bool) -> No
             continue
         terminal.print(printable(f"{journal.target.name}, {journal.target.uuid}, since {journal.time}"), style="bold")
         if restored:
-            _show_restored(terminal, entry.restored, journal.target.uuid)
+            _show_restored(terminal, entry.restored, journal.target.uuid, entry.path)
         elif journal.state == "kept":
             terminal.print(f"Kept: {_listed(journal.kept)}. Before: {_listed(journal.original)}.")
         else:

@@ -190,6 +190,23 @@ def test_a_bmc_that_dies_leaves_only_the_fans_in_the_journal(wattline, tmp_path)
         assert as_it_was(tmp_path, server)
 
 
+def test_restore_does_what_it_can_and_says_how_to_give_up_on_the_rest(wattline, tmp_path, monkeypatch):
+    gone = search(new_card(tmp_path / "gone"), tmp_path, limits=CARD_ONLY, most_trials=1).journal
+    assert search(new_card(tmp_path), tmp_path, limits=CARD_ONLY, most_trials=1).kept
+    shutil.rmtree(tmp_path / "gone")
+    monkeypatch.setenv("WATTLINE_BMC_URL", "not a URL")
+    run = wattline("control", "restore", "--journals", tmp_path / "journals")
+    assert (run.status, settings_on_disk(tmp_path), journal_paths(tmp_path / "journals")) == (1, ORIGINAL, [gone])
+    assert (f"delete {gone}" in run.out, "nvidia-smi" in run.out) == (True, False)
+
+
+def test_a_memory_limit_that_cannot_be_watched_stops_the_run_before_any_change(tmp_path):
+    card = new_card(tmp_path)
+    del card._sensors["mem_temp_c"]
+    applied = search(card, tmp_path, limits=replace(CARD_ONLY, max_mem_temp_c=90))
+    assert ("no memory temperature" in applied.stopped, applied.restored) == (True, [])
+
+
 def test_nothing_changes_without_a_journal_or_beside_another_run(tmp_path):
     card = new_card(tmp_path)
     with alone(tmp_path / "journals"), pytest.raises(UserError, match="another"):

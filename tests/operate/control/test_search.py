@@ -125,6 +125,25 @@ def test_more_air_is_kept_for_speed_on_a_hot_card_and_is_not_judged_without_the_
         assert applied.rate_ratio.low > 1.03
 
 
+def test_fans_are_not_judged_if_the_servers_power_goes_missing_during_their_trial(tmp_path):
+    with Server() as server:
+        meter = server.resources[f"{CHASSIS}/Power"]["PowerControl"][0]
+        server.on_mode = lambda mode: mode != "Standard" and meter.update(PowerConsumedWatts=None)
+        applied = search(new_card(tmp_path), tmp_path, ENERGY, FANS_ONLY, server.access)
+        assert ([trial.outcome for trial in applied.trials], server.mode) == (["not measurable"], "Standard")
+
+
+def test_a_simulated_card_must_be_of_the_passports_kind_and_have_real_settings(wattline, tmp_path):
+    path = new_card(tmp_path).path
+    other = wattline("control", "--simulate", path, "--gpu", "a100-sxm")
+    path.write_text(path.read_text().replace('"mem_clock_mhz": null', '"mem_clock_mhz": -5'))
+    assert (other.status, "name a new file" in other.err, wattline("control", "--simulate", path).status) == (
+        2,
+        True,
+        2,
+    )
+
+
 DELL = "/redfish/v1/Managers/System.Embedded.1/Attributes"
 PROFILES = {"Profile": "Acoustic", "Profile@Redfish.AllowableValues": ["Acoustic", "Performance"]}
 

@@ -109,13 +109,18 @@ def restore(
 
     Exits 1 if any could not be.
     """
+    from wattline.core.errors import UserError
     from wattline.operate.control.journal import default_folder
     from wattline.operate.control.restore import restore_all
     from wattline.report.control import show_entries
-    from wattline.telemetry.bmc.access import find_access
+    from wattline.telemetry.bmc.access import Access, find_access
 
+    try:
+        access: Access | str | None = find_access(bmc)
+    except UserError as error:
+        access = str(error)
     folder = journals or default_folder()
-    entries = restore_all(folder, find_access(bmc), device)
+    entries = restore_all(folder, access, device)
     print_json(entries) if json else show_entries(entries, folder, restored=True)
     raise typer.Exit(int(any(entry.failed for entry in entries)))
 

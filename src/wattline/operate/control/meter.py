@@ -74,7 +74,7 @@ class Meter:
         read_server: Callable[[], BmcReading] | None = None,
     ) -> None:
         self._device, self._loader, self._signals, self._read_server = device, loader, signals, read_server
-        self._neighbours, self._now_s = neighbours, 0.0
+        self._neighbours, self._limits, self._now_s = neighbours, limits, 0.0
         self._ceilings = [_ceilings(each, limits) for each in (device, *neighbours)]
         self._server_s, self._worked_s = -math.inf, math.inf
         self._failing: set[str] | None = None  # the server's sensors that were critical before any change
@@ -121,6 +121,8 @@ class Meter:
         reading = self._device.read()
         if "temp_c" not in reading or not reading.get("power_w"):
             raise Stopped("the card gives no temperature or no power, so nothing guards it")
+        if self._limits.max_mem_temp_c and "mem_temp_c" not in reading:
+            raise Stopped("the card gives no memory temperature to hold to max_mem_temp_c; take that out of the limits")
         _check_heat(reading, self._ceilings[0], "the card's")
         if int(reading.get("clock_event_reasons", 0)) & _HARDWARE:
             raise Stopped("the card's hardware slowdown engaged")

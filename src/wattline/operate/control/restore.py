@@ -38,8 +38,11 @@ def status(folder: Path) -> list[Entry]:
     return entries
 
 
-def restore_all(folder: Path, bmc: Access | None = None, uuid: str | None = None) -> list[Entry]:
-    """Undo what runs have changed, whether they finished or not: on every card, or on those whose UUID starts so."""
+def restore_all(folder: Path, bmc: Access | str | None = None, uuid: str | None = None) -> list[Entry]:
+    """Undo what runs have changed, whether they finished or not: on every card, or on those whose UUID starts so.
+
+    A text for `bmc` says why there is no access to it, which keeps only the fans from going back.
+    """
     if not journal_paths(folder):
         return []
     with alone(folder), noting_signals():
@@ -51,7 +54,7 @@ def restore_all(folder: Path, bmc: Access | None = None, uuid: str | None = None
         return [_restored(entry.path, entry.journal, bmc) if entry.journal else entry for entry in entries]
 
 
-def _restored(path: Path, journal: Journal, bmc: Access | None) -> Entry:
+def _restored(path: Path, journal: Journal, bmc: Access | str | None) -> Entry:
     with contextlib.ExitStack() as stack:
         card, fans = _card(stack, journal.target), _fans(stack, journal.target, bmc)
         panels: dict[Name, Panel | str] = {name: fans if name == "fan_policy" else card for name in journal.original}
@@ -70,8 +73,10 @@ def _card(stack: contextlib.ExitStack, target: Target) -> Panel | str:
         return str(error)
 
 
-def _fans(stack: contextlib.ExitStack, target: Target, bmc: Access | None) -> Panel | str:
+def _fans(stack: contextlib.ExitStack, target: Target, bmc: Access | str | None) -> Panel | str:
     """Credentials go only to a BMC that the operator names, never to one that a file does."""
+    if isinstance(bmc, str):
+        return bmc
     if not (target.fans and bmc and bmc.url == target.fans.url):
         return f"it needs {target.fans.url if target.fans else 'the BMC'} and its credentials, as --bmc"
     try:

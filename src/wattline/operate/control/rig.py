@@ -68,6 +68,10 @@ def open_rig(
                 rig = _live(stack, gpu, device, apply)
             except GpuLost as error:
                 raise UserError(f"the card does not answer ({error}); `dmesg` may show an Xid") from None
+            except UserError as error:
+                if device or apply:
+                    raise
+                raise UserError(f"{error}. For a proposal that asks no card, give --gpu, as in h100-sxm") from None
         yield with_fans(stack, rig, bmc)
 
 
@@ -88,7 +92,10 @@ def _simulated(path: Path, gpu: str | None, apply: bool) -> Rig:
     if not path.exists():
         make_card(path, gpu or "h100-sxm")
     card = SimulatedCard(path)
-    return simulated_rig(card, load_passport(gpu) if gpu else card.passport, apply)
+    passport = load_passport(gpu) if gpu else card.passport
+    if (passport.product or passport.name) != (card.passport.product or card.passport.name):
+        raise UserError(f"{gpu} is a passport of {passport.name}, and {path} is {card.passport.name}; name a new file")
+    return simulated_rig(card, passport, apply)
 
 
 def _live(stack: contextlib.ExitStack, gpu: str | None, wanted: str | None, apply: bool) -> Rig:

@@ -76,7 +76,8 @@ class Search:
                     return Trial(move=move, outcome="unsupported")
                 self._meter.window(self._window_s * (_FAN_SETTLING if fans else 1))
             sides[changed].append(window := self._meter.window(self._window_s * (_FAN_WINDOWS if fans else 1)))
-            if fans and place == 0 and POWERS[self._goal.objective][1] and window.server_power_w is None:
+            if fans and POWERS[self._goal.objective][1] and window.server_power_w is None:
+                self._changes.set(move.name, move.before)
                 return Trial(move=move, outcome="not measurable")  # more air would look free
         trial = self._judge(move, sides[False], sides[True])
         self._changes.set(move.name, move.after if trial.outcome == "kept" else move.before)

@@ -17,7 +17,7 @@ from wattline.operate.control.qualify import clock_steps, power_setting
 from wattline.operate.control.settings import Name, Refused, Setting, Value, Values
 from wattline.passport.record import Passport
 from wattline.passport.store import bundled_name, load_passport
-from wattline.physics.card import Celsius
+from wattline.physics.card import Celsius, Positive
 from wattline.physics.run import Outcome, run
 from wattline.telemetry.device import Reading
 from wattline.telemetry.identity import Health, Identity
@@ -32,7 +32,7 @@ class CardFile(Struct, frozen=True, kw_only=True):
     format: str = "wattline-simulated-card"
     version: int = VERSION
     gpu: str  # a bundled name or a passport
-    settings: dict[Name, float | None]
+    settings: dict[Name, Positive | None]
     coolant_c: Celsius | None = None
     noise: Annotated[float, Meta(ge=0, le=0.5)] = 0.005  # of its rate and of its power
     seed: int = 0
