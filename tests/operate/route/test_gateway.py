@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gzip
 import json
 import logging
 
@@ -172,7 +173,7 @@ async def test_a_clients_own_mistake_is_not_tried_again():
         assert (reply.status, [len(each.bodies) for each in s.servers]) == (404, [1, 0])
 
 
-@pytest.mark.parametrize("fault", ["cut", "error"])
+@pytest.mark.parametrize("fault", ["cut", "stop", "error"])
 @on_a_loop
 async def test_a_failure_after_the_first_token_is_shown_and_not_tried_again(fault):
     async with site({"faults": {0: fault}}, {}) as s:
@@ -180,6 +181,31 @@ async def test_a_failure_after_the_first_token_is_shown_and_not_tried_again(faul
         assert (reply.outcome, reply.output_tokens, s.servers[1].bodies) == ("server_error", 5, [])
         await s.settled()
         assert s.outcomes["cut"] == 1
+
+
+@pytest.mark.parametrize(
+    ("answers", "last", "whole", "outcome", "added"),
+    [
+        (1, b'{"object": "error", "message": "x"}\n\ndata: [DONE]', True, "cut", False),
+        (1, b'{"choices": [{"finish_reason": "abort"}]}\n\ndata: [DONE]', True, "cut", False),
+        (1, b'{"choices": [{"finish_reason": "stop"}]}', False, "met", False),
+        (2, b'{"choices": [{"finish_reason": "stop"}]}', False, "cut", True),
+        (2, b'{"choices": [{"finish_reason": "stop"}]}', True, "met", False),
+    ],
+)
+@on_a_loop
+async def test_only_a_stream_that_the_server_finished_counts(monkeypatch, answers, last, whole, outcome, added):
+    async def fail(_, request, response):
+        await response.write(b"data: %s\n\n" % last)
+        whole or request.transport.close()
+        return response
+
+    monkeypatch.setattr("scripted_server._Answer._fail", fail)
+    async with site({"faults": {0: "stop"}}) as s, s.post(chat(n=answers)) as answer:
+        with pytest.raises(aiohttp.ClientPayloadError) if added else contextlib.nullcontext():
+            await answer.read()
+        await s.settled()
+        assert s.outcomes[outcome] == 1
 
 
 @pytest.mark.parametrize(
@@ -213,6 +239,8 @@ async def test_beyond_what_the_cache_holds_the_answer_is_429_with_retry_after():
         assert [each.status for each in answers] == [200, 200, 429]
         assert 1 <= int(answers[2].headers["Retry-After"]) <= 60
         assert (await answers[2].json())["error"]["code"] == "full"
+        async with s.post(chat("word " * 120_000)) as answer:
+            assert (await answer.json())["error"]["message"].endswith("tokens, and 131,072 fit")
         answers[0].close()
         await until(lambda: s.servers[0].abandoned)
         async with s.post(chat("word " * 800, tokens=100)) as answer:
@@ -225,11 +253,12 @@ async def test_a_conversation_stays_with_the_server_that_holds_it():
         turns = [{"role": "user", "content": "a long story " * 4000}]
         s.gateway.backends[0].rest_until_s = float("inf")
         await s.ask(chat(messages=turns))
+        assert (await s.ask(chat("word " * 600_000))).status == 400  # it would fill the cache, were it computed
         s.gateway.backends[0].rest_until_s = 0.0
         for turn in range(3):
             turns += [{"role": "assistant", "content": "so"}, {"role": "user", "content": f"and {turn}"}]
             await s.ask(chat(messages=turns))
-        assert [len(each.bodies) for each in s.servers] == [0, 4]
+        assert [len(each.bodies) for each in s.servers] == [0, 5]
 
 
 @on_a_loop
@@ -289,9 +318,22 @@ async def test_bad_requests_reach_no_server():
                 assert (answer.status, (await answer.json())["error"]["type"]) == (status, "invalid_request_error")
         async with s.session.post(s.gateway.address + CHAT, data=endless()) as answer:
             assert answer.status == 413
+        async with s.post(gzip.compress(b"{}"), headers={"Content-Encoding": "gzip"}) as answer:
+            assert (answer.status, "uncompressed" in await answer.text()) == (400, True)
         async with s.post(chat(), "/v1/embeddings") as answer:
             assert answer.status == 404
         assert not s.servers[0].bodies
+
+
+@on_a_loop
+async def test_a_client_that_leaves_during_its_upload_is_no_error(caplog):
+    async with site({}) as s:
+        reader, writer = await asyncio.open_connection("127.0.0.1", int(s.gateway.address.rpartition(":")[2]))
+        writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nExpect: 100-continue\r\nContent-Length: 9\r\n\r\n")
+        assert b" 100 " in await reader.readline()
+        writer.close()
+        assert (await s.ask()).outcome == "ok"
+    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
 @on_a_loop
@@ -344,3 +386,17 @@ async def test_answers_under_way_end_before_the_gateway_does():
             asking = asyncio.create_task(client.stream(CHAT, chat(tokens=15)))
             await until(lambda: server.running)
         assert ((await asking).outcome, (await asking).output_tokens) == ("ok", 15)
+
+
+@on_a_loop
+async def test_an_answer_that_outlasts_the_wait_is_cut_at_its_end(monkeypatch):
+    runner = web.AppRunner
+    async with contextlib.AsyncExitStack() as stack:
+        server = await ScriptedServer(tpot_s=600).start()
+        stack.push_async_callback(server.stop)
+        monkeypatch.setattr(web, "AppRunner", lambda app, **how: runner(app, **how | {"shutdown_timeout": 600}))
+        async with gateway_before(server.url, drain_s=0.01) as gateway:
+            client = await stack.enter_async_context(Client(gateway.address))
+            asking = asyncio.create_task(client.stream(CHAT, chat()))
+            await until(lambda: gateway.backends[0].ledger.flights and not gateway.backends[0].ledger.waiting_tokens())
+        assert ((await asking).outcome, gateway.dispatcher.metrics.requests["cancelled"]) == ("cut", 1)

@@ -59,6 +59,8 @@ def test_the_servers_counts_teach_it_the_size_of_a_token():
 
 def test_token_ids_are_counted_and_an_image_is_not_taken_for_text():
     assert read({"prompt": list(range(3000))}).job.prompt_tokens == 3000
+    batch = read({"prompt": [list(range(100_000, 103_000))] * 2})
+    assert (batch.job.prompt_tokens, batch.answers, batch.text_bytes) == (6000, 2, 0)
     assert read({"prompt": ["a", "b", "c"], "n": 2}).answers == 6
     one, other = (read(turns([{"image_url": {"url": "data:image/png;base64," + c * 10**6}}])) for c in "AB")
     assert (one.job.prompt_tokens, one.text_bytes) == (pytest.approx(1024, rel=0.1), 0)

@@ -20,7 +20,8 @@ ANSWER_LIMIT_MIB = 64  # of what is held whole: an answer that is not streamed, 
 UNREAD_LIMIT_MIB = 4  # that a client may fall behind its stream
 _RETURNED = ("Content-Type", "Retry-After", "X-Request-Id")
 _USAGE = [re.compile(rb'"%s_tokens": ?(\d{1,9})' % kind) for kind in (b"prompt", b"completion")]
-_FINISHED, _ERROR = re.compile(rb'data: ?\[DONE\]|"finish_reason": ?"'), re.compile(rb'data: ?\{"error"')
+_DONE, _FINISHED = re.compile(rb"data: ?\[DONE\]"), re.compile(rb'"finish_reason": ?"')
+_ERROR = re.compile(rb'data: ?\{"(?:error"|object": ?"error")|"finish_reason": ?"(?:abort|error)"')
 
 
 class FailedError(Exception):
@@ -47,7 +48,7 @@ class Attempt:
         self.active_s = flight.sent_s  # when the server last sent anything
         self.first_s: float | None = None
         self.outcome = "cancelled"
-        self._per_event, self._events = backend.tokens_per_event / answers, 0
+        self._answers, self._per_event, self._events = answers, backend.tokens_per_event / answers, 0
         self._status, self._headers = 0, {SERVER_HEADER: backend.name}
         self._stream: Stream | None = None  # follows a streamed answer as far as its first token
         self._held, self._last = bytearray(), deque[bytes](maxlen=4)  # the last pieces hold the usage and [DONE]
@@ -61,14 +62,13 @@ class Attempt:
         self._end = self._end or fault
         self._moved.set()
 
-    def ending(self) -> tuple[bool, int, int, int]:
-        """Whether the server finished its answer; the events with tokens; and its counts of tokens in and out, or 0."""
-        later = b"".join(self._last)
-        tail = bytes(self._held[-4096:]) + later
+    def counts(self) -> tuple[int, int, int]:
+        """The events with tokens, and the server's counts of tokens in and out, or 0."""
+        later, tail = b"".join(self._last), self._tail()
         prompt, answer = (int(found[-1]) if (found := pattern.findall(tail)) else 0 for pattern in _USAGE)
         (ending := Stream()).feed(later, 0.0)
         blank = 0 if ending.error else later.count(b"data:") - ending.chunks  # a finish reason, the usage, [DONE]
-        return bool(_FINISHED.search(tail)) and not _ERROR.search(tail), max(self._events - blank, 0), prompt, answer
+        return max(self._events - blank, 0), prompt, answer
 
     async def run(self, request: web.Request, body: bytes, headers: dict[str, str]) -> web.StreamResponse:
         try:
@@ -120,6 +120,16 @@ class Attempt:
         self._end = self._end or ("whole" if whole else "dropped")
         self._moved.set()
 
+    def _tail(self) -> bytes:
+        return b"".join((self._held[-4096:], *self._last))
+
+    def _last_said(self) -> Literal["finished", "error"] | None:
+        """How the server ended its stream, if it did. Of several answers, one's finish reason is not the end."""
+        if _ERROR.search(tail := self._tail()):
+            return "error"
+        last = self._answers == 1 or self._end == "whole"
+        return "finished" if _DONE.search(tail) or (last and _FINISHED.search(tail)) else None
+
     def _whole(self) -> web.Response:
         status, body = self._status, bytes(self._held) if self._status == 200 else self._scrubbed()
         if status in (401, 403) or 300 <= status < 400:  # about the gateway's key or address, and not the client's
@@ -152,7 +162,7 @@ class Attempt:
                 self._moved.clear()
                 await self._moved.wait()
             self._client, self.outcome = None, "cut"
-            if self._end != "whole" and not self.ending()[0]:
+            if (said := self._last_said()) is None or (said == "error" and self._end != "whole"):
                 # Tokens have gone out, so no other server can take over. The broken body tells any client so.
                 event = error_body("the server failed part-way through the answer", "server_failed", 502)
                 await reply.write(b"\n\ndata: %s\n\n" % event)
@@ -161,6 +171,6 @@ class Attempt:
             pass
         finally:
             self._client = None
-            if self.ending()[0]:  # even if cancelled: many clients hang up as soon as they have read the end
+            if self._last_said() == "finished":  # even if cancelled: many clients hang up once they have read the end
                 self.outcome = "ok"
         return reply

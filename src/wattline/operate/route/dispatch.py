@@ -76,7 +76,7 @@ class Dispatcher:
                         other.judge(error.fault == "busy")
                     backend.judge(True)
                 return reply
-            outcome, reply = _last_word(placed, [failure for _, failure in failures])
+            outcome, reply = _last_word(placed, [failure for _, failure in failures], self._too_long(job))
             return reply
         finally:
             self.metrics.requests[outcome] += 1
@@ -115,6 +115,12 @@ class Dispatcher:
         barred = [backend for backend, failure in failures if failure.fault != "dropped"]
         return [backend for backend in self.backends if backend.up and backend not in barred]
 
+    def _too_long(self, job: Job) -> str:
+        """For a 429, as trying again would not help. Only a server can be sure of a prompt's length."""
+        longest = max(backend.ledger.replica.max_length for backend in self.backends)
+        remark = f", with a shorter prompt: this one has about {job.prompt_tokens:,.0f} tokens, and {longest:,} fit"
+        return remark if job.prompt_tokens > longest else ""
+
     def _settle(self, attempt: Attempt, asked: Asked) -> str:
         """Tell the policy of an attempt's end. Returns the request's outcome, were this its last attempt."""
         now_s, backend, goal, metrics = time.monotonic(), attempt.backend, self._goal, self.metrics
@@ -122,7 +128,7 @@ class Dispatcher:
         if attempt.outcome != "ok":
             self.policy.end(attempt.flight, now_s)
             return attempt.outcome if attempt.outcome in ("cut", "invalid") else "cancelled"
-        _, events, prompt_tokens, counted = attempt.ending()
+        events, prompt_tokens, counted = attempt.counts()
         self.reader.counted(asked.text_bytes, prompt_tokens)
         if counted and events >= 32:
             backend.tokens_per_event += (counted / events - backend.tokens_per_event) / 8
@@ -140,11 +146,12 @@ class Dispatcher:
         return "met"
 
 
-def _last_word(refusal: Refusal, failures: Sequence[FailedError]) -> tuple[str, web.Response]:
+def _last_word(refusal: Refusal, failures: Sequence[FailedError], too_long: str) -> tuple[str, web.Response]:
     """The outcome and the reply of a request that no server answered."""
     tried = [failure for failure in failures if failure.fault != "unreachable"]
     if not tried or refusal.reason != "down":
         status, message = _REFUSALS[refusal.reason]
+        message += too_long if status == 429 else ""
         return refusal.reason, error_reply(status, refusal.reason, message, refusal.retry_after_s)
     if replies := [failure.reply for failure in tried if failure.reply is not None]:
         if replies[-1].status == 429:

@@ -115,7 +115,10 @@ class Gateway:
             self.address = f"http://{host}:{runner.addresses[0][1]}"
             yield
         finally:
+            # aiohttp alone would wait for twice its timeout.
+            timer = asyncio.get_running_loop().call_later(settings.drain_s, _hang_up, runner.server)
             await runner.cleanup()
+            timer.cancel()
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -164,15 +167,19 @@ class Gateway:
         try:
             if (request.content_length or 0) > limit_mib * MIB:
                 raise web.HTTPRequestEntityTooLarge(int(limit_mib * MIB), request.content_length or 0)
-            # A small body has come with the headers, and needs no timer.
-            body = await (request.read() if request.content.is_eof() else asyncio.wait_for(request.read(), _UPLOAD_S))
+            if request.content.is_eof():  # a small body has come with the headers, and needs no timer
+                body = await request.read()
+            else:
+                async with asyncio.timeout(_UPLOAD_S):
+                    body = await request.read()
             asked = self.dispatcher.reader.read(body, time.monotonic())
         except web.HTTPRequestEntityTooLarge:
             reply = error_reply(413, "too_large", f"the request is larger than the limit of {limit_mib:g} MiB")
         except TimeoutError:
             reply = error_reply(408, "timeout", f"the request did not arrive whole within {_UPLOAD_S:g} s")
         except BadRequestError as error:
-            reply = error_reply(400, "bad_request", str(error))
+            packed = request.headers.get("Content-Encoding", "identity").lower() != "identity"
+            reply = error_reply(400, "bad_request", "send the request uncompressed" if packed else str(error))
         else:
             return await self.dispatcher.serve(request, body, asked)
         self.dispatcher.metrics.requests["invalid"] += 1
@@ -201,6 +208,12 @@ class Gateway:
     async def _unknown(self, _: web.Request) -> web.Response:
         pages = "POST /v1/chat/completions and /v1/completions, and GET /v1/models, /health and /metrics"
         return error_reply(404, "not_found", f"the gateway serves {pages}")
+
+
+def _hang_up(server: web.Server | None) -> None:
+    for connection in server.connections if server else ():
+        if connection.transport:
+            connection.transport.abort()
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:

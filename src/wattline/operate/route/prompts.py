@@ -48,8 +48,8 @@ class Reader:
         # Encoded again, so that the client's spacing and escapes do not matter. Templates put tools first.
         text = msgspec.json.encode([request.get("tools"), prompt])
         plain, media = _MEDIA.subn(_stand_in, text) if len(text) > _MEDIA_BYTES else (text, 0)
-        ids = isinstance(prompt, list) and isinstance(prompt[0], int)
-        tokens = len(prompt) if ids else len(plain) * self._tokens / self._bytes
+        ids = _token_ids(prompt)
+        tokens = ids or len(plain) * self._tokens / self._bytes
         # Servers share no cache between adapters, nor between tenants that salt their prompts.
         block, blocks = hash((str(request.get("model")), str(request.get("cache_salt")))), []
         for start in range(0, len(plain) - _BLOCK_BYTES + 1, _BLOCK_BYTES):
@@ -77,6 +77,13 @@ def _parse(body: bytes) -> dict[str, Any]:
         if not level:
             return request
     raise too_deep
+
+
+def _token_ids(prompt: str | list[Any]) -> int:
+    """How many a prompt, or a batch of them, is made of; 0 for text."""
+    if isinstance(prompt, str) or not isinstance(prompt[0], int | list):
+        return 0
+    return len(prompt) if isinstance(prompt[0], int) else sum(len(each) for each in prompt if isinstance(each, list))
 
 
 def _count(value: object) -> int | None:

@@ -17,6 +17,7 @@ from wattline.serving.steering.records import Goal, Job, Offer, Report
 STALE_S = 10.0  # after which a server's or an agent's report is dropped
 _DECODE_HORIZON_S = 10.0  # over which a decode step's throttling is forecast
 _TIMED_STEPS = 16  # the fewest that say how fast a server is
+_SURELY_TOO_LONG = 1.5  # times a server's longest, as a prompt's length is an estimate
 _LEAST_KV_SHARE, _KV_RECOVERY_S = 0.5, 600.0
 
 
@@ -146,7 +147,9 @@ class Ledger:
         self._pending[flight] = None
         self._pending_s += offer.work_s
         self._pending_tokens += job.prompt_tokens
-        self._prefixes.remember(job.blocks)
+        # One that the server is sure to refuse is never computed, so it pushes nothing out of the cache.
+        if len(job.blocks) * self._block_tokens * job.block_scale <= _SURELY_TOO_LONG * self.replica.max_length:
+            self._prefixes.remember(job.blocks)
         return flight
 
     def first_token(self, flight: Flight, now_s: float) -> None:
