@@ -147,8 +147,8 @@ def elementwise(ledger: Ledger, steps: Steps) -> None:
     fusable &= profile.under(lambda name: name.endswith("AccumulateGrad")) < 0  # each adds to a tensor of its own
     order = np.flatnonzero(profile.is_kernel | profile.named("DtoH"))
     order = order[np.argsort(gpu.stream[order], kind="stable")]
-    step = np.searchsorted(steps.edges[1:-1], profile.issued[order])
-    run = np.cumsum(~fusable[order] | np.diff([gpu.stream[order], step], prepend=-2).any(axis=0))
+    new_step = np.diff(np.searchsorted(steps.edges[1:-1], profile.issued[order]), prepend=-1) != 0
+    run = np.cumsum(~fusable[order] | new_step | (np.diff(gpu.stream[order], prepend=-2) != 0))
     members, run = order[fusable[order]], run[fusable[order]]
     if not len(members):
         return
