@@ -1,10 +1,13 @@
+import itertools
 import json
 import shutil
 import ssl
 import subprocess
 import threading
+from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import made_node
 import pytest
 from made_node import LOADS, Node, kubelet
 
@@ -50,6 +53,33 @@ def test_series_carry_the_pod_and_an_idle_one_shows_its_cost():
         pods.clear()
         assert not [labels for labels in (s.labels for s in node.run(15).agent.board.samples()) if "pod" in labels]
     assert node.run(200).series("gpu_allocation_ratio") == []  # unknown, and not "free"
+
+
+def test_a_card_that_is_free_between_jobs_counts_nothing_twice_and_its_errors_name_no_job():
+    pods, seen = {}, defaultdict(list)
+    with kubelet(pods) as socket, made_node.Engine() as engine:
+        node = Node(scheduler=str(socket), engines=(Engine(engine.url),))
+
+        def scrape():
+            engine.serve(1)
+            for name in ("gpu_energy_joules_total", "gpu_busy_seconds_total", "engine_generated_tokens_total"):
+                for labels, value in node.series(name):
+                    seen[name, labels.get("pod")].append(value)
+
+        node.run(30, scrape)
+        pods["team", "job"], node.card.xids = ["GPU-c0ffee00"], [48]
+        node.run(60, scrape)
+        for name in ("gpu_xids_total", "gpu_ecc_errors_total", "gpu_pcie_replays_total"):
+            assert {labels.get("pod") for labels, _ in node.series(name)} == {None}
+        pods.clear()
+        node.run(31, scrape)
+
+    def increase(name):  # as Prometheus sums it, a fall being a restart
+        steps = (step for pod in (None, "job") for step in itertools.pairwise([0, *seen[name, pod]]))
+        return sum(after - before if after >= before else after for before, after in steps)
+
+    assert increase("gpu_energy_joules_total") == pytest.approx(120 * 700, rel=0.02)
+    assert (increase("gpu_busy_seconds_total"), increase("engine_generated_tokens_total")) == (119, 11_000)
 
 
 def test_series_carry_the_slurm_job(tmp_path, monkeypatch):

@@ -71,7 +71,7 @@ class CardWatch:
         labels = own | (holders[0].labels if holders and len(holders) == 1 else {})
         reading = self._read(now_s)
         self.up = bool(reading)
-        samples = [Sample("gpu_up", labels, self.up), *self.xids.samples(labels, now_s)]
+        samples = [Sample("gpu_up", labels, self.up), *self.xids.samples(own, now_s)]
         if holders is not None:
             shares = [Sample("gpu_allocation_ratio", own | holder.labels, 1 / len(holders)) for holder in holders]
             samples += shares or [Sample("gpu_allocation_ratio", own, 0)]
@@ -80,7 +80,7 @@ class CardWatch:
         self.window.add(now_s, reading)
         if self._due("limit", now_s, _LIMIT_S) or labels != self._slow[0]:
             self._judge(now_s)
-            self._slow = labels, [*self._surveyed(labels), *self._judged(labels, now_s)]
+            self._slow = labels, [*self._surveyed(labels), *self._errors(own), *self._judged(labels, now_s)]
         for channel, value in reading.items():
             if gauge := _GAUGES.get(channel):
                 samples.append(Sample(gauge[0], labels | gauge[1] if gauge[1] else labels, value * gauge[2]))
@@ -165,12 +165,21 @@ class CardWatch:
                 gpu_memory_used_bytes=self._used_mib * _MIB,
                 gpu_memory_total_bytes=self._usable_mib() * _MIB,
                 gpu_pcie_width_ratio=lanes,
+            ),
+            *known(labels | {"state": "active"}, gpu_nvlinks=health.nvlinks_active),
+            *known(labels | {"state": "inactive"}, gpu_nvlinks=inactive),
+        ]
+
+    def _errors(self, labels: Labels) -> list[Sample]:
+        """These name no holder: an error often ends the job, and its rise would be lost between two series."""
+        health = self._health
+        return [
+            *known(
+                labels,
                 gpu_pcie_replays_total=health.pcie_replays,
                 gpu_remap_pending=health.remap_pending,
                 gpu_remap_failed=health.remap_failed,
             ),
-            *known(labels | {"state": "active"}, gpu_nvlinks=health.nvlinks_active),
-            *known(labels | {"state": "inactive"}, gpu_nvlinks=inactive),
             *known(
                 labels | {"kind": "corrected"},
                 gpu_ecc_errors_total=health.ecc_corrected,

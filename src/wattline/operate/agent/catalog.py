@@ -11,7 +11,7 @@ HELP = {
     "gpu_power_watts": "Board power, as a mean over a second where the driver gives one.",
     "gpu_memory_power_watts": "The memory's part of the board's power.",
     "gpu_power_limit_watts": "The enforced power limit.",
-    "gpu_energy_joules_total": "Board energy since the agent started.",
+    "gpu_energy_joules_total": "Board energy since the card's holder last changed.",
     "gpu_temperature_celsius": "Die temperature.",
     "gpu_memory_temperature_celsius": "Memory temperature.",
     "gpu_clock_hertz": "SM clock.",

@@ -1,6 +1,7 @@
 """A card's counters: energy, busy and throttled time, and what it costs its holder."""
 
 import threading
+from functools import partial
 
 from wattline.diagnose.limits import IDLE_BELOW
 from wattline.operate.agent.board import Clock, Labels, Sample, known
@@ -37,21 +38,27 @@ class Energy:
                     self._joules = self._anchor[1] + counter_j - self._anchor[0]
                 self._anchor = counter_j, self._joules
 
-    def joules(self) -> float:
+    def joules(self, less_j: float = 0.0) -> float:
         """Up to this moment, and never less than was shown before."""
         with self._lock:
             since_s = min(max(self._clock() - self._time_s, 0.0), 2.0)
             self._shown_j = max(self._shown_j, self._joules + self._power_w * since_s)
-            return self._shown_j
+            return self._shown_j - less_j
 
 
 class Meter:
+    """Its series start from 0 with each holder. The free card's series come back after every job, and Prometheus
+    would take a jump over that gap as more of what it has already counted under the job's name."""
+
     def __init__(self, clock: Clock) -> None:
         self.energy = Energy(clock)
         self.usd: float | None = None  # since the agent started
         self._last_s: float | None = None
+        self._begin(None)
+
+    def _begin(self, holders: tuple[Holder, ...] | None) -> None:
+        self._holders, self._before_j = holders, self.energy.joules()
         self._busy_s, self._throttled_s = 0.0, dict.fromkeys(_REASONS, 0.0)
-        self._holders: tuple[Holder, ...] | None = None
         self._held_usd = self._idle_usd = self._idle_s = 0.0
 
     def count(
@@ -69,7 +76,11 @@ class Meter:
         samples, busy = [], _is_busy(reading, limit_w)
         if power_w is not None:
             self.energy.add(now_s, step_s, power_w, reading.get("energy_j"))
-            samples.append(Sample("gpu_energy_joules_total", labels, self.energy.joules))
+        if holders != self._holders:
+            self._begin(holders)
+            passed_s = 0.0
+        if power_w is not None:
+            samples.append(Sample("gpu_energy_joules_total", labels, partial(self.energy.joules, self._before_j)))
         if busy is not None:
             self._busy_s += step_s * busy
             samples.append(Sample("gpu_busy_seconds_total", labels, self._busy_s))
@@ -81,8 +92,6 @@ class Meter:
                 samples.append(
                     Sample("gpu_throttled_seconds_total", labels | {"reason": reason}, self._throttled_s[reason])
                 )
-        if holders != self._holders:
-            self._holders, self._held_usd, self._idle_usd, self._idle_s, passed_s = holders, 0.0, 0.0, 0.0, 0.0
         wasted = bool(holders) and busy is False
         self._idle_s = self._idle_s + passed_s if wasted else 0.0
         if holders and busy is not None:

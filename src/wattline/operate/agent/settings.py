@@ -26,7 +26,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     gpus: tuple[str, ...] = ()
     replay: Path | None = None
     speed: float = 1.0  # of a replay
-    passports: Path | None = None  # a file, or a folder that holds them at any depth
+    passports: Path | None = None  # a file, or a folder that holds them up to two folders down
     stale_after_s: float = 3600.0
     node_labels: Path | None = None
     price: Price | None = None  # None takes a placeholder for the kind of GPU

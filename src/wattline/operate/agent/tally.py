@@ -61,6 +61,7 @@ class Tally:
         self.targets_s: dict[str, float] = {}
         self._before: dict[str, float] = {}
         self._totals: dict[str, float] = defaultdict(float)
+        self._labels: Labels = {}  # of those totals, which start again under others, as a card's do
         self._steps: deque[_Step] = deque()
         self._late = {"ttft_late": 0.0, "tpot_late": 0.0, "dropped": 0.0}  # shares, as last seen
 
@@ -82,6 +83,8 @@ class Tally:
         while self._steps[0].time_s < now_s - _LEARN_S:
             self._steps.popleft()
         self._judge(now_s, rise)
+        if labels != self._labels:
+            self._labels, self._totals = labels, defaultdict(float)
         _add(self._totals, rise)
         totals, recent, judged = self._totals, self._summed(now_s - _RATE_S), len(self.targets_s) == 2
         accepted = recent["accepted"] if judged else 0
