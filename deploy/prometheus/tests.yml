@@ -238,11 +238,13 @@ tests:
         eval_time: 5m
         exp_samples: [{labels: '{alertname="EngineStalled", instance="bad"}', value: 1}]
 
-  - name: "EngineDown: an engine dies, and not while one loads"
+  - name: "EngineDown: an engine dies with its job, and not while one loads at the address of an earlier pod"
     interval: 1m
     input_series:
-      - {series: 'wattline_engine_up{instance="bad"}', values: 1 0x9}
-      - {series: 'wattline_engine_up{instance="ok"}', values: 0x10}
+      - {series: 'wattline_engine_up{instance="bad", engine="a", slurm_job="7"}', values: 1 stale}
+      - {series: 'wattline_engine_up{instance="bad", engine="a"}', values: _ 0x9}
+      - {series: 'wattline_engine_up{instance="ok", engine="a", pod="old"}', values: 1 stale}
+      - {series: 'wattline_engine_up{instance="ok", engine="a", pod="new"}', values: _ 0x9}
     promql_expr_test:
       - expr: *firing
         eval_time: 8m

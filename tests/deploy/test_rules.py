@@ -89,5 +89,11 @@ def test_alertmanager_groups_inhibits_and_silences(deploy, tool, served, tmp_pat
             ("nobody", "NodeCordoned"): ["cordoned"],
         }
         wait_until(lambda: messages() == expected)
+        lasting = ("--comment=a narrow slot", "--author=me", "instance=worked-on", "alertname=GpuLinkDegraded")
+        subprocess.run(
+            [tool("amtool"), f"--alertmanager.url={client.base_url}", "silence", "add", *lasting], check=True
+        )
         assert maintenance("end", "worked-on") == 0
+        states = {each["comment"]: each["status"]["state"] for each in client.get("/api/v2/silences").json()}
+        assert states == {"new fans": "expired", "a narrow slot": "active"}
         wait_until(lambda: messages()["pages", "GpuThermalFastBurn"] == ["a0", "b0", "worked-on0"])

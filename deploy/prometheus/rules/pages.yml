@@ -91,9 +91,11 @@ groups:
             Engine {{ $labels.engine }} on {{ $labels.instance }} has requests and gives no tokens.
           runbook_url: deploy/runbooks/starvation.md
 
-      # One that has never answered is still loading its model.
+      # One that has never answered is still loading its model. One that ended with its Slurm job has lost that job's labels.
       - alert: EngineDown
-        expr: wattline_engine_up == 0 and max_over_time(wattline_engine_up[1d]) == 1
+        expr: |
+          wattline_engine_up == 0
+          and on (instance, engine, namespace, pod) max_over_time(wattline_engine_up[1d]) == 1
         for: 5m
         labels: {severity: page, area: starvation}
         annotations:
