@@ -7,10 +7,11 @@ from fleet_nodes import card, write_fleet
 from msgspec.structs import replace
 
 from wattline.core.errors import UserError
+from wattline.core.files import write_json
 from wattline.operate.fleet.inventory import Wanted, read_inventory
 from wattline.operate.fleet.peers import odd_links
 from wattline.operate.fleet.review import review_fleet
-from wattline.operate.fleet.state import Link
+from wattline.operate.fleet.state import Link, NodeState, Plan, RunState, Slot
 from wattline.passport.criteria import Criteria
 from wattline.passport.service import Stale
 from wattline.passport.store import load_passport, save_passport
@@ -109,13 +110,45 @@ def test_an_inventory_names_nodes_serials_and_uuids(healthy):
     ]
 
 
+def test_a_node_is_known_with_more_or_less_of_its_domain_and_not_by_another_nodes(tmp_path):
+    for node in ("gpu.01", "n1.a.org", "n2"):
+        save_passport(tmp_path / node / "gpu0/passport.json", card(node, 0))
+    names = ("gpu.01", "gpu.02", "n1", "N1.a", "n1.b.org", "n2.a.org")
+    missing = review_fleet(tmp_path, inventory=[Wanted(name) for name in names]).missing
+    assert [each.node for each in missing] == ["gpu.02", "n1.b.org"]
+
+
+def test_a_lone_card_from_a_pod_is_known_by_its_folder(tmp_path):
+    for node in ("n1", "n2"):
+        save_passport(tmp_path / node / "passport.json", card(node, 0, host="assess-job"))
+    review = review_fleet(tmp_path, inventory=[Wanted("n1"), Wanted("n2", 2), Wanted("n3", 1)])
+    assert [(each.node, each.cards) for each in review.missing] == [("n2", 1), ("n3", 1)]
+
+
+@pytest.mark.parametrize("name", ["n1.{}", "GPU-n1-{}"])
+def test_a_nodes_passports_stay_together_whatever_their_files_are_called(tmp_path, name):
+    for index in range(2):
+        save_passport(tmp_path / f"{name.format(index)}.json", card("n1", index, 2))
+    assert review_fleet(tmp_path, inventory=[Wanted("n1", 2)]).accepted
+    assert review_fleet(tmp_path, inventory=[Wanted("GPU-n1-0"), Wanted("GPU-n1-1")]).accepted
+
+
+def test_a_damaged_passport_is_one_missing_card_though_a_run_or_an_inventory_knows_it_too(tmp_path):
+    write_fleet(tmp_path, 2, 1)
+    (tmp_path / "node1/gpu0/passport.json").write_text("{")
+    assert review_fleet(tmp_path, inventory=[Wanted("node1", 2)]).counts["missing"] == 2
+    nodes = {name: NodeState(status="done", cards=[Slot(0, f"GPU-{name}-0", None)]) for name in ("node0", "node1")}
+    write_json(tmp_path / "fleet.json", RunState(plan=Plan(), finished=True, nodes=nodes))
+    assert [each.what for each in review_fleet(tmp_path).missing] == ["node1/gpu0"]
+
+
 @pytest.mark.parametrize(
     "text",
     [
-        "n08 8\nn09 8\nn10 8\n",
+        "login 0\nn08 8\nn09 8\nn10 8\n",
         "# rack 4\r\nn[08-09] slots=8 max_slots=8\r\n\r\nn10 slots=8  # new\r\n",
         "n[08,09],n10 8",
-        "Rack 4\n\nHostname;GPUs;Owner\nn08;8;a\nn09;8;b\nn10;8;c\n",
+        "Rack 4\n\nHostname;GPUs;Owner\nlogin;0;a\nn08;8;a\nn09;8;b\nn10;8;c\n",
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -1,9 +1,10 @@
 """What a fleet should hold, and which of that has no passport."""
 
 import itertools
+import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -26,6 +27,10 @@ class Wanted(Struct, frozen=True):
     name: str  # of a node, or a card's serial or UUID
     gpus: int | None = None
     node: str | None = None  # where a card should be
+
+    @property
+    def is_card(self) -> bool:
+        return bool(self.node or re.fullmatch(r"GPU-[\w-]+|\d{10,}", self.name, re.IGNORECASE))
 
 
 class Missing(Struct, frozen=True):
@@ -54,18 +59,18 @@ def _from_table(text: str, path: Path) -> Iterator[Wanted]:
     if not any(marks):
         node = table.require(*_NODE)
     nodes, uuids, serials = ([""] * len(table) if c is None else table.text(c) for c in (node, *marks))
-    counts = [0.0] * len(table)
+    counts = [math.nan] * len(table)
     if count:
         numbers = table.numbers(count, whole=True)
         table.refuse(count, (numbers < 0) | (numbers % 1 > 0) | (numbers > 1024), "is not a number of GPUs")
-        counts = [number if number > 0 else 0.0 for number in numbers]
+        counts = list(numbers)
     for row, (name, uuid, serial, gpus) in enumerate(zip(nodes, uuids, serials, counts, strict=True)):
         if marks[1] and not uuid and re.fullmatch(r"\d[.,]\d+E\+?\d+", serial or "", re.IGNORECASE):
             raise table.error(marks[1], row, "was rounded by a spreadsheet; format that column as text")
         if uuid or serial:
             yield Wanted(uuid or serial, node=name or None)
-        elif name:
-            yield from (Wanted(each, int(gpus) or None) for each in _expand(name, path))
+        elif name and gpus != 0:
+            yield from (Wanted(each, int(gpus) if gpus > 0 else None) for each in _expand(name, path))
 
 
 def _from_list(text: str, path: Path) -> Iterator[Wanted]:
@@ -78,7 +83,8 @@ def _from_list(text: str, path: Path) -> Iterator[Wanted]:
         for name in re.findall(r"(?:[^,\[]|\[[^\]]*\]?)+", match[1]):
             if name.isdigit() and len(name) < 5 and name != match[1]:
                 raise UserError(f"{where}: {line[:60]!r} looks like a table's row; add a first row such as: node,gpus")
-            yield from (Wanted(each, int(match[2] or 0) or None) for each in _expand(name, where))
+            if (gpus := int(match[2]) if match[2] else None) != 0:
+                yield from (Wanted(each, gpus) for each in _expand(name, where))
 
 
 def _expand(name: str, where: object) -> Iterator[str]:
@@ -96,6 +102,18 @@ def _expand(name: str, where: object) -> Iterator[str]:
     return map("".join, itertools.product(*pieces))
 
 
+class NodeNames:
+    """Finds a node by any of its names, with more or less of its domain: n1.a is n1 and n1.a.org, and is not n1.b."""
+
+    def __init__(self, aliases: Iterable[tuple[str, str]]) -> None:
+        self._whole = {_key(alias): node for alias, node in aliases if alias}
+        self._begun = {start: node for alias, node in self._whole.items() for start in _starts(alias)}
+
+    def find(self, name: str) -> str | None:
+        found = (self._whole[start] for start in _starts(name) if start in self._whole)
+        return next(found, None) or self._begun.get(_key(name))
+
+
 def find_missing(
     nodes: Mapping[str, Sequence[Passport]],
     unreadable: Sequence[Missing],
@@ -106,25 +124,28 @@ def find_missing(
     """Each missing card once: by name where a run or the inventory gives one, and otherwise by a node's count."""
     marks = {_key(mark) for cards in nodes.values() for p in cards for mark in (p.identity.uuid, p.identity.serial)}
     marks.discard("")
-    aliases: dict[str, str] = {}
-    for node, cards in nodes.items():
-        for alias in (node.rpartition("/")[2], *(passport.identity.host or "" for passport in cards)):
-            aliases |= {_key(alias): node, _short(alias): node}
-    aliases |= {_key(node): node for node in (*nodes, *(run.nodes if run else ()))}
+    nodes = {each.node: () for each in unreadable if each.node} | dict(nodes)
+    names = NodeNames(
+        [
+            *((passport.identity.host or "", node) for node, cards in nodes.items() for passport in cards),
+            *((node.rpartition("/")[2], node) for node in nodes),
+            *((node, node) for node in (*nodes, *(run.nodes if run else ()))),
+        ]
+    )
     wanted = {
-        node: count or max(p.conditions.gpu_count if p.conditions else 1 for p in cards)
+        node: count or max((p.conditions.gpu_count for p in cards if p.conditions), default=1)
         for node, cards in nodes.items()
     }
-    missing = [*unreadable, *_left_by_run(run, nodes, marks)]
+    missing = [*unreadable, *_left_by_run(run, nodes, marks, {each.what for each in unreadable})]
     told = {
         _key(mark) for node in (run.nodes.values() if run else ()) for c in node.cards for mark in (c.uuid, c.serial)
     }
     for entry in inventory:
         name = entry.node or entry.name
-        place = aliases.get(_key(name)) or aliases.get(_short(name))
+        place = names.find(name)
         if _key(entry.name) in marks or _key(entry.name) in told:
             continue
-        if entry.node or re.fullmatch(r"GPU-[\w-]+|\d{10,}", entry.name, re.IGNORECASE):
+        if entry.is_card:
             missing.append(Missing(place or entry.node, entry.name, "in the inventory, with no passport", 1))
         elif place is None:
             missing.append(Missing(name, "every card", "in the inventory, with no passport", entry.gpus or count))
@@ -140,9 +161,15 @@ def find_missing(
     return sorted(missing, key=lambda each: each.node or "")
 
 
-def _left_by_run(run: RunState | None, nodes: Mapping[str, Sequence[Passport]], marks: set[str]) -> Iterator[Missing]:
+def _left_by_run(
+    run: RunState | None, nodes: Mapping[str, Sequence[Passport]], marks: set[str], damaged: set[str]
+) -> Iterator[Missing]:
     for name, node in run.nodes.items() if run else ():
-        absent = [card for card in node.cards if _key(card.uuid or card.serial) not in marks]
+        absent = [
+            card
+            for card in node.cards
+            if _key(card.uuid or card.serial) not in marks and not damaged & {name, f"{name}/gpu{card.index}"}
+        ]
         if name not in nodes and (absent or not node.cards):
             reason = node.problem or ("its folder is gone" if node.status == "done" else "the run has not finished it")
             yield Missing(name, "every card", reason, len(absent) or None)
@@ -157,5 +184,7 @@ def _key(name: str | None) -> str:
     return (name or "").casefold().lstrip("0")
 
 
-def _short(host: str) -> str:
-    return _key(host if re.fullmatch(r"[\d.]+", host) else host.partition(".")[0])
+def _starts(host: str) -> list[str]:
+    """The name, and then with less and less of its domain. An IP address has none."""
+    parts = [_key(host)] if re.fullmatch(r"[\d.]+", host) else _key(host).split(".", 8)
+    return [".".join(parts[:count]) for count in range(len(parts), 0, -1)]

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from wattline.core.errors import UserError
 from wattline.core.quantities import format_duration
-from wattline.operate.fleet.inventory import Missing, Wanted, find_missing
+from wattline.operate.fleet.inventory import Missing, NodeNames, Wanted, find_missing
 from wattline.operate.fleet.peers import LEAST_PEERS, Outlier, Standing, Usual, among_peers, odd_links
 from wattline.operate.fleet.state import Link, RunState, read_state
 from wattline.passport.acceptance import Check, Status, judge
@@ -78,7 +78,8 @@ def review_fleet(
     run, unreadable = read_state(folder), dict[str, str]()
     begun = run is not None and not any((folder / name).is_dir() for name in run.nodes)
     passports, notes = ({}, []) if begun else read_fleet([folder], unreadable)
-    nodes = {name: _node(name, passport, run) for name, passport in passports.items()}
+    listed = NodeNames((name, name) for entry in inventory if (name := entry.node if entry.is_card else entry.name))
+    nodes = {name: _node(name, passport, run, listed) for name, passport in passports.items()}
     kinds: dict[str, dict[str, Passport]] = defaultdict(dict)
     by_node: dict[str, list[Passport]] = defaultdict(list)
     for name, passport in passports.items():
@@ -109,7 +110,7 @@ def review_fleet(
         if len(alike) < LEAST_PEERS:
             notes.append(f"Outliers in speed need {LEAST_PEERS} cards of a product, and {product} has {len(alike)}")
 
-    damaged = [Missing(_node(name, None, run), name, reason, 1) for name, reason in unreadable.items()]
+    damaged = [Missing(_node(name, None, run, listed), name, reason, 1) for name, reason in unreadable.items()]
     missing = find_missing(by_node, damaged, inventory, run, criteria.gpu_count if criteria else None)
     links = [JudgedLink(link, _link_failure(link, min_link_gb_s)) for link in (run.links if run else ())]
     outliers += odd_links([each.link for each in links], [each.link for each in links if each.failure])
@@ -134,14 +135,16 @@ def review_fleet(
     )
 
 
-def _node(name: str, passport: Passport | None, run: RunState | None) -> str:
+def _node(name: str, passport: Passport | None, run: RunState | None, listed: NodeNames) -> str:
     """The folder that `assess` wrote to says it best: containers on different machines may share a host name."""
     top = name.partition("/")[0]
     if run and top in run.nodes:
         return top
     if match := re.fullmatch(r"(.+)/gpu\d+", name):
         return match[1]
-    return (passport and passport.identity.host) or name
+    host = (passport and passport.identity.host) or name
+    # A lone card has no gpuN, and in a pod its host name is the pod's.
+    return name if listed.find(name.rpartition("/")[2]) and not listed.find(host) else host
 
 
 def _checks(
