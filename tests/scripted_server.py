@@ -8,6 +8,7 @@ From a shell:      python tests/scripted_server.py '{"port": 8000, "tpot_s": 0.0
 import asyncio
 import contextlib
 import json
+import socket
 import subprocess
 import sys
 import threading
@@ -44,6 +45,7 @@ class Script:
     usage_delay_s: float = 0.0
     natural_tokens: int | None = None  # where the model would stop by itself, unless told to ignore that
     rejects: tuple = ()  # fields of a request that get a 422
+    names_rejected: bool = True
     apis: tuple = ("chat", "completions")
     template_tokens: int = 0  # that the chat template adds
     max_length: int = 131_072
@@ -150,7 +152,7 @@ class ScriptedServer:
         if ("chat" if chat else "completions") not in script.apis or body.get("model", script.model) != script.model:
             return _error(404, "There is no such route or model.")
         if unknown := [name for name in script.rejects if name in body]:
-            return _error(422, f"Unexpected fields in the request: {unknown}")
+            return _error(422, f"Unexpected fields in the request: {unknown}" if script.names_rejected else "Invalid.")
         if inputs + limit > script.max_length:
             return _error(400, f"This model's maximum context length is {script.max_length} tokens.")
         if fault.isdigit():
@@ -277,6 +279,14 @@ def in_subprocess(**script):
             yield process.stdout.readline().strip(), process
         finally:
             process.kill()
+
+
+@contextlib.contextmanager
+def unlistened():
+    """The address of a server that is down. Its port is held, so that no other program can answer there."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}/v1"
 
 
 async def _serve(script):

@@ -1,7 +1,7 @@
 import asyncio
 
 import pytest
-from scripted_server import ScriptedServer, in_subprocess
+from scripted_server import ScriptedServer, in_subprocess, unlistened
 
 from wattline.core.errors import UserError
 from wattline.endpoint.client import Client, api_key, shown_url
@@ -51,12 +51,14 @@ def test_each_fault_has_its_outcome(fault, outcome, tokens):
         reply = ask(server.url, timeout_s=0.2 if outcome == "timeout" else 60)
     assert (reply.outcome, bool(reply.message)) == (outcome, True)
     assert tokens in (None, reply.output_tokens)
+    assert outcome != "cut" or "after 4 chunks" in reply.message
 
 
 def test_an_answer_that_is_not_a_stream_and_a_closed_port_are_named():
     with ScriptedServer() as server:
         assert "not a stream" in ask(server.url, BODY | {"stream": False}).message
-    assert ask(server.url).outcome == "unreachable"
+    with unlistened() as url:
+        assert ask(url).outcome == "unreachable"
 
 
 def test_a_key_is_sent_and_never_shown():
@@ -65,6 +67,11 @@ def test_a_key_is_sent_and_never_shown():
         assert ask(server.url, key="sk-wrong").message == "HTTP 401: Incorrect API key provided: Bearer ***"
         assert ask(server.url.replace("//", "//me:secret@")).message.endswith("Basic ***")
     assert shown_url("https://me:secret@example.test:8443/v1/?key=secret") == "https://example.test:8443/v1"
+
+
+def test_a_key_in_the_query_is_blanked_however_it_is_quoted():
+    client = Client("http://127.0.0.1/v1?version=1&key=ab%2Fcd+efgh")
+    assert client.safe("1 bad key: ab%2Fcd+efgh, ab/cd+efgh, ab/cd efgh") == "1 bad key: ***, ***, ***"
 
 
 def test_a_key_given_in_place_of_its_variable_is_not_repeated(monkeypatch):

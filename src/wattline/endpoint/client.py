@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, Literal, Self
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 import aiohttp
 import msgspec
@@ -21,6 +21,7 @@ Outcome = Literal["ok", "rate_limited", "refused", "server_error", "timeout", "c
 KEY_VARIABLE = "OPENAI_API_KEY"
 PAGE_LIMIT_MIB = 32
 _MESSAGE_CHARACTERS = 300
+_SECRET_CHARACTERS = 8
 
 
 class Reply(Struct, frozen=True, kw_only=True):
@@ -92,7 +93,11 @@ class Client:
         if parts.username:
             self._headers = {"Authorization": _basic(unquote(parts.username), password)}
         secrets = key, password, parts.query, self._headers.get("Authorization", "").partition(" ")[2]
-        self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
+        # A server quotes a query's value alone, as it came or decoded. A short one would blank ordinary words.
+        values = [each.partition("=")[2] for each in parts.query.split("&")]
+        values += [*map(unquote, values), *(value for _, value in parse_qsl(parts.query))]
+        long = (value for value in values if len(value) >= _SECRET_CHARACTERS)
+        self._secrets = sorted(filter(None, (*secrets, *long)), key=len, reverse=True)
 
     async def __aenter__(self) -> Self:
         tracing = aiohttp.TraceConfig()
@@ -145,6 +150,8 @@ class Client:
                 outcome, message = await _follow(response, stream)
         except TimeoutError:
             outcome, message = "timeout", f"not finished after {self.timeout_s:g} s"
+        except aiohttp.ClientPayloadError:  # its own text quotes a status of 400 that no server sent
+            outcome, message = "cut", f"the connection was lost after {stream.chunks} chunks"
         except (aiohttp.ClientError, OSError, ValueError) as error:
             outcome, message = "cut" if status else "unreachable", str(error) or type(error).__name__
         if status == 200 and stream.complete and stream.first_s is not None:

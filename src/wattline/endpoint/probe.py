@@ -121,13 +121,22 @@ async def negotiate(client: Client, model: str | None, api: Api | None, tokens: 
             if reply.outcome == "unreachable":
                 raise UserError(f"cannot reach {client.url}: {reply.message}")
             if reply.outcome != "server_error":
-                return dialect, reply
+                return await _regain(client, dialect, reply, tokens)
             failing.append((dialect, reply))  # as some do on a chat with a model that has no template
         refusals.append(f"{dialect.path} says {reply.message}")
     if failing:
         return failing[0]
     hint = "give the served name with --model" if client.url.endswith("/v1") else "the address mostly ends in /v1"
     raise UserError(f"{client.url} takes no streamed request: {'; '.join(refusals)}; {hint}")
+
+
+async def _regain(client: Client, dialect: Dialect, cold: Reply, tokens: int) -> tuple[Dialect, Reply]:
+    """Try again each field that was given up: a refusal may name none of them, or quote them all."""
+    for name in dialect.without if len(dialect.without) > 1 else ():
+        trial = replace(dialect, without=tuple(each for each in dialect.without if each != name))
+        if (reply := await _ask(client, trial, _SHORT_WORDS, tokens)).outcome == "ok":
+            dialect, cold = trial, replace(cold, input_tokens=reply.input_tokens)
+    return dialect, cold
 
 
 async def find_ruler(client: Client, dialect: Dialect, short: Reply, longest_tokens: int) -> Ruler:
