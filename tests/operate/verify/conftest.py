@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from fake_machine import driver  # noqa: F401
 
 from wattline.operate.verify import checks, watch
 

@@ -81,10 +81,11 @@ class Expectation(Struct, frozen=True, eq=False):
         return replace(self, option=replace(self.option, setup=served(setup), prefill=prefill))
 
     @property
-    def limit_w(self) -> float:
+    def limits_w(self) -> list[float]:
+        """Of each GPU in the fleet."""
         pools = (pool for pool in (self.option, self.option.prefill) if pool)
         own_w = self.passport.card.power_limit_w
-        return sum(pool.replicas * pool.setup.gpus * (pool.setup.power_limit_w or own_w) for pool in pools)
+        return [pool.setup.power_limit_w or own_w for pool in pools for _ in range(pool.replicas * pool.setup.gpus)]
 
     def subject(self, setup: Setup | None = None) -> Subject:
         return subject_of(self.plan.model, self.passport, setup or self.option.setup)
@@ -152,7 +153,7 @@ def with_prediction(result: Verification, traffic: Traffic, expected: Expectatio
         timings = Timings.simulated(served, traffic, result.target, network_ms or 0.0)
         duration_s, tokens = run_time_s(served, traffic, network_ms), timings.accepted_tokens
         # As in a plan, less power goes with faster steps, so that energy's interval holds both errors.
-        power_w = min(usual_w * math.exp(end * trusted.power_spread), expected.limit_w)
+        power_w = min(usual_w * math.exp(end * trusted.power_spread), sum(expected.limits_w))
         costs = per_token(Estimate.within(tokens, 0), duration_s, Estimate.within(power_w * duration_s, 0), bill)
         values = {name: each.value for name, each in costs.items()}
         ends.append(timings.latencies() | {"attainment": float(timings.accepted.mean())} | values)

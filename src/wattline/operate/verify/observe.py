@@ -15,7 +15,7 @@ from wattline.core.prometheus import Sample, Scrape
 from wattline.core.quantities import format_duration
 from wattline.endpoint.client import printable, shown_url
 from wattline.operate.verify import checks
-from wattline.operate.verify.energy import ENERGY_NAMES, by_gpu, check_count, energy_j
+from wattline.operate.verify.energy import ENERGY_NAMES, by_gpu, check_count, energy_j, unlike_cards
 from wattline.operate.verify.expect import Expectation
 from wattline.operate.verify.figures import Bill, per_token
 from wattline.operate.verify.readings import ENGINE_NAMES, FINISHED, Readings, Trace, engine_counts
@@ -90,12 +90,12 @@ def observe(
     verdict, warnings = bounded_verdict(
         attainment, target, "set the limits on the histograms' bucket edges, or replay the traffic"
     )
-    joules, source, on_energy = _energy(window, end_s, (float(start_s), float(last_s)), expected)
+    joules, source, on_energy, doubts = _energy(window, end_s, (float(start_s), float(last_s)), expected)
     generated = readings.rise(*_TOKENS["generation"]) or counts.finished * float(traffic.output_tokens.mean())
     figures = latency_figures(spreads) | {"attainment": attainment}
     figures |= per_token(accepted_tokens(generated, attainment), duration_s, joules, bill)
 
-    doubts = checks.unlike_setup(engine, readings, expected) if expected else []
+    doubts += checks.unlike_setup(engine, readings, expected) if expected else []
     replicas = len({tuple(each.labels.get(key) for key in ("instance", "pod", "engine")) for each in finished})
     if expected and replicas != expected.option.replicas and not expected.option.prefill:
         doubts.append(
@@ -213,12 +213,16 @@ def _traffic(readings: Readings, where: str, duration_s: float, hit_share: float
 
 def _energy(
     window: Window, end_s: float, span_s: tuple[float, float], expected: Expectation | None
-) -> tuple[Estimate | None, str | None, list[str]]:
-    """One Prometheus holds many GPUs, and nothing in their labels says which of them serve."""
+) -> tuple[Estimate | None, str | None, list[str], list[str]]:
+    """Joules, whose they are, warnings, and how those GPUs differ from the plan's.
+
+    One Prometheus holds many GPUs, and nothing in their labels says which of them serve.
+    """
     if not (window.gpu_match or window.gpus):
-        return None, None, []
-    cards = by_gpu(_fetch(window, list(ENERGY_NAMES), end_s, window.gpu_match), window.gpus)
-    if cards:
+        return None, None, [], []
+    readings = _fetch(window, list(ENERGY_NAMES), end_s, window.gpu_match)
+    if cards := by_gpu(readings, window.gpus):
         check_count(len(cards), expected, "narrow them with --gpu-match or --gpus, or give --replicas")
     joules, warnings = energy_j(cards, *span_s)
-    return joules, f"{len(cards)} GPU{'s' * (len(cards) != 1)}" if joules else None, warnings
+    source = f"{len(cards)} GPU{'s' * (len(cards) != 1)}" if joules else None
+    return joules, source, warnings, unlike_cards(readings, cards, expected)

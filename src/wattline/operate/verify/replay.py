@@ -17,14 +17,13 @@ from wattline.endpoint.load import Sent, send_load
 from wattline.endpoint.probe import Api, Dialect, find_ruler, identify, negotiate
 from wattline.endpoint.prompts import Prompts, Ruler
 from wattline.operate.verify import checks, watch
-from wattline.operate.verify.energy import ENERGY_NAMES, by_gpu, check_count, energy_j
+from wattline.operate.verify.energy import ENERGY_NAMES, by_gpu, check_count, energy_j, unlike_cards
 from wattline.operate.verify.expect import Expectation
 from wattline.operate.verify.figures import Bill, Timings, counted_verdict, measured_figures, summary
 from wattline.operate.verify.readings import ENGINE_NAMES, engine_counts
 from wattline.operate.verify.record import Figure, Requests, Verification
 from wattline.operate.verify.tasks import Tasks, score
 from wattline.serving.simulate import Target
-from wattline.telemetry.device import open_devices
 from wattline.workload.traffic import Traffic
 
 Say = Callable[[str], None]
@@ -78,10 +77,12 @@ async def _replay(job: Replay, say: Say) -> tuple[Verification, Traffic]:
         )
         server = await identify(client)
         name, doubts = checks.choose_model(client, server, endpoint.model, job.expected)
-        meters = await _meters(stack, job)
+        meters, on_cards = await _meters(stack, job)
         pages = [await watch.named_page(stack, url, "--metrics-url", ENGINE_NAMES) for url in endpoint.metrics_urls]
         if not pages and await (own := watch.page(client, ENGINE_NAMES, client.root))():
             pages = [own]
+        for doubt in (*doubts, *on_cards):  # while there is still time to stop
+            say(f"Warning: {doubt}")
 
         dialect, cold = await negotiate(client, name, endpoint.api, min(int(traffic.output_tokens.max()), 8))
         ruler = await find_ruler(client, dialect, cold, int(traffic.input_tokens.max()))
@@ -121,6 +122,7 @@ async def _replay(job: Replay, say: Say) -> tuple[Verification, Traffic]:
     )
     verdict, on_verdict = counted_verdict(figures["attainment"], job.target)
     counts, strained = engine_counts(engine.readings()), checks.client_strain(sent.strain, measured)
+    doubts += unlike_cards(energy.readings(), cards, job.expected)
     doubts += checks.other_traffic(counts, measured)
     doubts += checks.unlike_plan(server, name, sent.replies, engine.readings(), job.expected)
     doubts += ["the run was interrupted"] * len(interrupted)
@@ -153,23 +155,20 @@ async def _replay(job: Replay, say: Say) -> tuple[Verification, Traffic]:
     return result, traffic
 
 
-async def _meters(stack: contextlib.AsyncExitStack, job: Replay) -> list[watch.Source]:
-    """The sources of energy, checked before any load is sent."""
+async def _meters(stack: contextlib.AsyncExitStack, job: Replay) -> tuple[list[watch.Source], list[str]]:
+    """The sources of energy, checked before any load is sent, and how their GPUs differ from the plan's."""
     endpoint = job.endpoint
     sources = [await watch.named_page(stack, url, "--energy-url", ENERGY_NAMES) for url in endpoint.energy_urls]
     if endpoint.nvml:
-        devices, _ = open_devices(endpoint.gpus or None)
-        for device in devices:
-            stack.callback(device.close)
-        sources.append(watch.nvml(devices))
-    if sources:
-        await (trial := watch.Watch(sources)).read()
-        check_count(
-            len(by_gpu(trial.readings(), endpoint.gpus)),
-            job.expected,
-            "pick the serving ones with --gpus, give every server's exporter, or say how many --replicas run",
-        )
-    return sources
+        sources.append(watch.nvml(stack, endpoint.gpus))
+    if not sources:
+        return [], []
+    await (trial := watch.Watch(sources)).read()
+    if not (cards := by_gpu(trial.readings(), endpoint.gpus)):
+        raise UserError(f"no GPU reports power or energy; leave out {'--nvml' if endpoint.nvml else '--energy-url'}")
+    remedy = "pick the serving ones with --gpus, give every server's exporter, or say how many --replicas run"
+    check_count(len(cards), job.expected, remedy)
+    return sources, unlike_cards(trial.readings(), cards, job.expected)
 
 
 def _warm_up(traffic: Traffic, requests: int | None) -> Traffic | None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from urllib.parse import urlsplit
@@ -13,9 +12,9 @@ from wattline.core.errors import UserError
 from wattline.core.prometheus import Sample, parse_scrapes
 from wattline.endpoint.client import Client, shown_url
 from wattline.endpoint.load import stopped_within
-from wattline.operate.verify.energy import COUNTERS, OWN_COUNTER, OWN_POWER
+from wattline.operate.verify.energy import COUNTERS, OWN_COUNTER, OWN_INFO, OWN_LIMIT, OWN_POWER, REPEATED_GAUGES
 from wattline.operate.verify.readings import Readings, Trace
-from wattline.telemetry.device import Device, GpuLost
+from wattline.telemetry.device import GpuLost, open_devices
 
 Source = Callable[[], Awaitable[list[Sample]]]
 EVERY_S = 0.5
@@ -47,7 +46,7 @@ class Watch:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Read all through the block, and at both ends until each energy counter has moved."""
+        """Read all through the block, and at both ends until each source of energy has refreshed."""
 
         async def poll() -> None:
             while not await stopped_within(done, EVERY_S):
@@ -65,7 +64,13 @@ class Watch:
 
     async def _refresh(self) -> None:
         await self.read()
-        held = {key: points[-1][1] for key, points in self._points.items() if key[1] in COUNTERS}
+        counted = {index for index, name, _ in self._points if name in COUNTERS}
+        held = {
+            key: points[-1][1]
+            for key, points in self._points.items()
+            if key[1] in (COUNTERS if key[0] in counted else REPEATED_GAUGES)
+            if points[-1][0] == self._last_s[key[0]]  # one that has left the page, with its pod, will never move
+        }
         end_s = time.perf_counter() + REFRESH_S
         while any(self._points[key][-1][1] == value for key, value in held.items()) and time.perf_counter() < end_s:
             await asyncio.sleep(EVERY_S / 5)
@@ -105,16 +110,27 @@ async def named_page(stack: contextlib.AsyncExitStack, url: str, flag: str, name
     return source
 
 
-def nvml(devices: Sequence[Device]) -> Source:
-    cards = [(device, device.identity()) for device in devices]
+def nvml(stack: contextlib.AsyncExitStack, gpus: Sequence[str]) -> Source:
+    """This machine's cards. One that does not answer is refused, since the others' energy would pass for all of it."""
+    devices, lost = open_devices(gpus or None)
+    for device in devices:
+        stack.callback(device.close)
+    try:
+        cards = [(device, device.identity()) for device in devices]
+    except GpuLost:
+        lost = ["lost since it was opened"]
+    if lost:
+        raise UserError("a GPU of this machine does not answer; name the serving ones with --gpus, and see `dmesg`")
 
     def read() -> list[Sample]:
         samples = []
         for device, card in cards:
             with contextlib.suppress(GpuLost):
                 reading, labels = device.read(energy=True), {"gpu": str(card.index), "uuid": card.uuid or ""}
-                values = {OWN_COUNTER: reading.get("energy_j", math.nan), OWN_POWER: reading.get("power_w", math.nan)}
-                samples += [Sample(name, labels, each, None) for name, each in values.items() if math.isfinite(each)]
+                values = {OWN_COUNTER: reading.get("energy_j"), OWN_POWER: reading.get("power_w")}
+                values[OWN_LIMIT] = card.power_limit_w
+                samples += [Sample(name, labels, each, None) for name, each in values.items() if each is not None]
+                samples.append(Sample(OWN_INFO, labels | {"name": card.name}, 1.0, None))
         return samples
 
     return lambda: asyncio.to_thread(read)  # the counter takes 4 ms a card
