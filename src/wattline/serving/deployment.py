@@ -3,6 +3,7 @@
 These corrections lie on top of the card's physics and the engines' shared overheads, and change neither.
 """
 
+import itertools
 import math
 import os
 import re
@@ -169,7 +170,9 @@ def save_deployment(folder: Path, deployment: Deployment) -> tuple[Path, Deploym
     parts += [f"{name}{size}" for name in ("tp", "pp", "ep") if (size := getattr(subject, name)) > 1]
     parts += [f"{subject.power_limit_w:.0f}w"] if subject.power_limit_w else []
     parts += [f"draft{subject.drafted_tokens}"] if subject.drafted_tokens else []
-    home = folder / _slug(deployment.name) / "_".join(map(_slug, filter(None, parts)))
+    stem = "_".join(map(_slug, filter(None, parts)))
+    homes = (folder / _slug(deployment.name) / (stem + f"_{each}" * (each > 1)) for each in itertools.count(1))
+    home = next(each for each in homes if _is_home(each, deployment))
     revision = max([0, deployment.revision - 1, *(int(file.stem) for file in home.glob(_REVISION))])
     while True:
         revision += 1
@@ -189,6 +192,17 @@ def copy_deployment(folder: Path, deployment: Deployment) -> None:
     there = find(load_deployments(folder, deployment.name, required=False), deployment.subject)
     if there is None or replace(there, revision=0) != replace(deployment, revision=0):
         save_deployment(folder, deployment)
+
+
+def _is_home(folder: Path, deployment: Deployment) -> bool:
+    """Only the newest file of a folder is read, so two names that give one folder, as EU and eu do, get two."""
+    if (newest := max(folder.glob(_REVISION), default=None)) is None:
+        return True
+    try:
+        there = read_versioned(newest, Deployment, "deployment", VERSION)
+    except UserError:  # a new revision is the remedy for a damaged one
+        return True
+    return there.name == deployment.name and there.subject.same(deployment.subject)
 
 
 def _claim(draft: Path, path: Path) -> None:

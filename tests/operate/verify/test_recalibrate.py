@@ -14,7 +14,7 @@ from wattline.operate.verify.expect import Expectation, with_prediction
 from wattline.operate.verify.recalibrate import recalibrate
 from wattline.operate.verify.record import Figure
 from wattline.serving.build import build_replica, typical_lengths
-from wattline.serving.deployment import Factors, load_deployments
+from wattline.serving.deployment import Factors, load_deployments, save_deployment
 from wattline.serving.engines import calibration
 from wattline.serving.simulate import Fleet, Pool, simulate
 from wattline.workload.traffic_synthetic import parse_lengths, synthetic_traffic
@@ -115,3 +115,13 @@ def test_a_newer_or_damaged_calibration_is_refused(tmp_path, change, said):
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(UserError, match=said):
         load_deployments(path)
+
+
+def test_calibrations_whose_folders_would_be_named_alike_do_not_hide_each_other(tmp_path):
+    (stored,) = load_deployments(SAMPLES / "deployment-v1.json")
+    larger = replace(stored.subject, parameters=2 * stored.subject.parameters)
+    every = [replace(stored, name=name, revision=0) for name in ("東京", "大阪", "EU", "eu")]
+    every.append(replace(every[-1], subject=larger))
+    for each in every * 2:
+        save_deployment(tmp_path, each)
+    assert set(load_deployments(tmp_path)) == {replace(each, revision=2) for each in every}
