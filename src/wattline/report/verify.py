@@ -135,7 +135,7 @@ def change_rows(comparison: Comparison) -> list[tuple[str, ...]]:
 
 
 def sentence(words: str) -> str:
-    return f"{words[:1].upper()}{words[1:]}."
+    return f"{words[:1].upper()}{words[1:].removesuffix('.')}."
 
 
 def all_warnings(result: Verification) -> list[str]:

@@ -60,6 +60,12 @@ def test_the_verdict(run, before, after, verdict, said):
     assert (comparison.verdict, said in " ".join(comparison.reasons)) == (verdict, True), comparison.reasons
 
 
+def test_accuracies_that_were_scored_differently_are_not_compared(run):
+    scored = run(wrong=40)
+    comparison = compare(*(replace(scored, tasks=replace(scored.tasks, scoring=each)) for each in ("exact", "final")))
+    assert (comparison.verdict, "accuracy" in comparison.changes) == ("undecided", False)
+
+
 def test_runs_of_the_same_requests_are_compared_in_pairs(run):
     baseline = run()
     paired, apart = (compare(baseline, run(ttft_s=0.105, requests=n)).changes["ttft_p50_ms"].change for n in (100, 101))

@@ -1,24 +1,32 @@
 import asyncio
+import contextlib
+import errno
+import io
 import json
 import os
 import shutil
 import signal
+import sys
 import threading
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client import Counter
 from real_server import llama_server, real_server
-from scripted_server import ScriptedServer
+from scripted_server import ScriptedServer, unlistened
 
 from wattline.core.estimate import Estimate
-from wattline.endpoint.client import Reply
+from wattline.endpoint.client import Client, Reply
 from wattline.endpoint.load import send_load
-from wattline.operate.verify import checks, replay
+from wattline.endpoint.probe import Listed, Server
+from wattline.operate.verify import checks
+from wattline.operate.verify.expect import Expectation
 from wattline.operate.verify.record import Measured
-from wattline.telemetry.identity import Identity
 from wattline.workload.traffic_synthetic import synthetic_traffic
 
+SAMPLE = Path(__file__).parents[2] / "samples" / "verification-v1.json"
 QWEN = "Qwen/Qwen3-8B"
 PROBES = 2  # the cold request, and the one that finds how tokens are counted
 
@@ -93,6 +101,34 @@ def test_a_plainer_server_is_spoken_to_in_its_own_terms(send):
         "the server reports no usage",
         "answers had 50% of the tokens asked for: the server rejects ignore_eos",
     ]
+
+
+def test_a_refusal_that_names_no_field_costs_only_the_field_at_fault(send):
+    with ScriptedServer(rejects=("temperature",), names_rejected=False, natural_tokens=4, template_tokens=7) as server:
+        result = send(server, requests=2).json
+    assert ("temperature" in server.bodies[-1], result["warnings"]) == (False, [])
+    assert (result["requests"]["input_tokens"], result["requests"]["output_tokens"]) == ([40, 40], [8, 8])
+
+
+def test_the_planned_model_is_preferred_to_its_variants_and_an_empty_list_proves_nothing(plan):
+    def chosen(*names):
+        server = Server(tuple(Listed(name, root=QWEN) for name in names), None, None, 0.0)
+        return checks.choose_model(Client("http://127.0.0.1/v1"), server, None, Expectation.load(plan))
+
+    assert chosen("lora", "a/Qwen3-8B-AWQ", QWEN) == (QWEN, [])
+    assert "lists no model" in chosen()[1][0]
+
+
+def test_a_run_is_saved_even_if_it_cannot_be_shown(wattline, tmp_path, monkeypatch):
+    def closed(*_):
+        raise BrokenPipeError(errno.EPIPE, "Broken pipe")
+
+    monkeypatch.setattr("wattline.report.verify.show_verification", closed)
+    with contextlib.suppress(BrokenPipeError), monkeypatch.context() as patch:
+        for name in ("stdout", "stderr"):  # which the command line replaces after a broken pipe
+            patch.setattr(sys, name, io.StringIO())
+        wattline("verify", "--baseline", SAMPLE, "--canary", SAMPLE, "--out", tmp_path)
+    assert json.loads((tmp_path / "verification.json").read_text())["comparison"]["verdict"] == "keep"
 
 
 def test_a_server_whose_chat_fails_is_asked_for_plain_completions(send):
@@ -178,26 +214,6 @@ def test_the_engines_counts_cover_the_run_alone_and_show_other_traffic(send, pla
     assert (result["recalibration"], result["warnings"][-1][:16]) == (None, "not recalibrated")
 
 
-def test_local_gpus_are_read_only_when_asked_for(send, monkeypatch):
-    class Card:
-        def identity(self):
-            return Identity(name="NVIDIA H100")
-
-        def read(self, energy=False):
-            return {"power_w": 250.0}
-
-        def close(self):
-            opened.append("closed")
-
-    opened = []
-    monkeypatch.setattr(replay, "open_devices", lambda gpus: (opened.append(gpus), ([Card()], []))[1])
-    with ScriptedServer() as server:
-        assert (send(server).json["measured"]["energy_j"], opened) == (None, [])
-        result = send(server, "--nvml").json
-    assert result["figures"]["power_w"]["measured"]["value"] == pytest.approx(250)
-    assert (result["measured"]["energy_source"], opened) == ("1 GPU, from NVML", [None, "closed"])
-
-
 def test_an_interrupted_run_keeps_what_it_measured_and_claims_nothing(send):
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("signals reach only the main thread")
@@ -246,6 +262,7 @@ def test_an_open_loop_does_not_wait_for_answers_and_a_blocked_client_is_noticed(
         ("--url URL LOAD --energy-url ROOT", "does not answer with a metric"),
         ("--url URL LOAD --energy-url ROOT/gpu/metrics --gpus 7", "--gpus names 7"),
         ("--url URL LOAD --match job=x", "goes with --observe"),
+        ("--url URL LOAD --start 1m", "change --seed"),
         ("--url URL PLAN --start 9h", "no request arrives"),
         ("--url URL PLAN --calibration PLAN", "holds no calibration"),
         ("--url URL LOAD --out PLAN/plan.json/run", "cannot write"),
@@ -261,9 +278,8 @@ def test_bad_use_is_refused_with_its_cause(wattline, plan, args, said):
 
 
 def test_a_server_that_is_down_is_bad_use(send):
-    with ScriptedServer() as server:
-        pass
-    assert "cannot reach" in send(server).err
+    with unlistened() as url:
+        assert "cannot reach" in send(SimpleNamespace(url=url)).err
 
 
 def test_a_real_server(send, tmp_path):

@@ -62,3 +62,9 @@ def test_a_trace_that_is_sent_twice_over_shares_no_prefix_between_the_laps(plan,
     monkeypatch.setattr(stretch, "plan_traffic", lambda *_: (CHAT, 0.0))
     traffic = choose(Stretch(concurrency=2, requests=5), Expectation.load(plan))
     assert [traffic.prefixes.of(request).tolist() for request in range(5)] == [[0], [0, 1], [2], [3], [3, 4]]
+
+
+def test_a_start_picks_the_lengths_of_another_load_too(plan, monkeypatch):
+    monkeypatch.setattr(stretch, "plan_traffic", lambda *_: (CHAT, 0.0))
+    traffic = choose(Stretch(concurrency=2, requests=3, start_s=1), Expectation.load(plan))
+    assert traffic.input_tokens.tolist() == [70, 25, 70]

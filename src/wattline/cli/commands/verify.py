@@ -179,15 +179,17 @@ def verify(
             engine_version=engine_version,
             say=lambda words: print(words, file=sys.stderr),
         )
-    if as_json:
-        print_json(result)
-    else:
-        from wattline.report.verify import show_verification
+    try:
+        if as_json:
+            print_json(result)
+        else:
+            from wattline.report.verify import show_verification
 
-        show_verification(result, out)
-    if out:
-        from wattline.report.verify_html import verification_html
+            show_verification(result, out)
+    finally:  # a closed pipe must not lose the run, nor a full disk
+        if out:
+            write_json(out / FILE, result)
+            from wattline.report.verify_html import verification_html
 
-        write_json(out / FILE, result)
-        write_atomic(out / "verification.html", verification_html(result))
+            write_atomic(out / "verification.html", verification_html(result))
     raise typer.Exit(int(not result.passed or (recalibrate and result.recalibration is None)))

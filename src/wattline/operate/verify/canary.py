@@ -50,9 +50,11 @@ def compare(
         finding = _finding(change_in, accuracy_tolerance, rising=True)
         changes["accuracy"] = Change(baseline.tasks.accuracy, canary.tasks.accuracy, change_in, finding)
     elif baseline.tasks or canary.tasks:
-        unlike.append("the runs were not given the same tasks")
+        unlike.append("the runs were not given the same tasks and --scoring")
     else:
         warnings.append("accuracy was not compared; give both runs the same --tasks")
+    if bool(baseline.measured.energy_j) != bool(canary.measured.energy_j):
+        warnings.append("energy was not compared, since only one of the runs measured it")
 
     def having(finding: Finding, names: tuple[str, ...]) -> list[str]:
         return [name for name in names if name in changes and changes[name].finding == finding]
@@ -136,6 +138,8 @@ def _paired_latencies(baseline: Verification, canary: Verification) -> dict[str,
 def _accuracy(before: Scores, after: Scores) -> Estimate | None:
     """Task by task, with the interval of Agresti and Min for a difference of paired shares."""
     if not before.correct or before.correct.keys() != after.correct.keys():
+        return None
+    if before.scoring and after.scoring and before.scoring != after.scoring:
         return None
     count = len(before.correct)
     gained, lost = (

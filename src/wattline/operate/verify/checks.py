@@ -33,11 +33,13 @@ def choose_model(
         return first, [f"the server lists {listed}, and the first was measured"] * (len(server.models) > 1)
     model = expected.plan.model
     if not server.models:
-        return model.source or model.name, []
-    for each in server.models:
-        if expected.is_served_as([each.id, each.root or ""]):
-            return each.id, []
-    raise wrong_model(f"{client.url} serves {listed}", expected)
+        doubt = f"the server lists no model, so it may not serve {model.name}; --model NAME vouches that it does"
+        return model.source or model.name, [doubt]
+    fitting = [each.id for each in server.models if expected.is_served_as([each.id, each.root or ""])]
+    if not fitting:
+        raise wrong_model(f"{client.url} serves {listed}", expected)
+    # Quantized and tuned variants add to the model's name.
+    return min(fitting, key=lambda name: (not expected.is_served_as([name]), len(name.rpartition("/")[2]))), []
 
 
 def wrong_model(found: str, expected: Expectation) -> UserError:

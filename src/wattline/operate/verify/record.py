@@ -83,6 +83,7 @@ class Scores(Struct, frozen=True):
     correct: dict[str, bool]
     failed: int  # requests, which count as wrong
     cut_short: int  # answers that reached the token limit
+    scoring: str | None = None
 
 
 class Prediction(Struct, frozen=True, kw_only=True):

@@ -13,7 +13,7 @@ from wattline.core.quantities import format_duration, parse_duration_s
 from wattline.operate.verify.expect import Expectation
 from wattline.operate.verify.record import MAX_REQUESTS
 from wattline.serving.plan_folder import plan_traffic
-from wattline.workload.traffic import Traffic, check_positive
+from wattline.workload.traffic import Counts, Traffic, check_positive
 from wattline.workload.traffic_synthetic import parse_lengths, synthetic_traffic
 
 MAX_CLIENTS = 20_000
@@ -51,6 +51,8 @@ class Stretch(Struct, frozen=True, kw_only=True):
             raise UserError("give both --input-tokens and --output-tokens, or take the lengths from a plan or a trace")
         if self.files and self.input_tokens:
             raise UserError("a traffic file has lengths of its own; give either the file or the lengths")
+        if self.start_s and self.input_tokens:
+            raise UserError("--start is a place in a trace; for other requests of the same lengths, change --seed")
         if self.seed < 0:
             raise UserError("--seed must not be negative")
 
@@ -115,6 +117,8 @@ def _from_trace(stretch: Stretch, expected: Expectation | None) -> Traffic:
         )
     share = expected.share if expected else 1.0
     if stretch.rate_per_s or stretch.concurrency or whole.concurrency:
+        if stretch.start_s:  # the load is set anew, so only the lengths are taken from there on
+            whole = whole.take(_rows(whole, zero_s, stretch.start_s, math.inf))
         clients = None if stretch.rate_per_s else stretch.concurrency or math.ceil((whole.concurrency or 1) * share)
         count = _count(stretch, clients)
         made = synthetic_traffic(
@@ -129,12 +133,16 @@ def _from_trace(stretch: Stretch, expected: Expectation | None) -> Traffic:
 
     start_s = start_s if stretch.start_s is None else stretch.start_s
     duration_s = stretch.duration_s or (math.inf if stretch.requests else _TRACE_S)
-    since_s = whole.arrival_s + zero_s - start_s
-    rows = np.flatnonzero((since_s >= -_SLACK_S) & (since_s <= duration_s + _SLACK_S))
+    rows = _rows(whole, zero_s, start_s, duration_s)
     rows = rows[np.diff(np.ceil(np.arange(len(rows) + 1) * share - 1e-9)) > 0][: stretch.requests]
-    if not len(rows):
-        span = f"{zero_s:,.0f} s to {zero_s + whole.duration_s:,.0f} s"
-        raise UserError(f"no request arrives in that stretch; the traffic runs from {span}, so change --start")
     _within_limit(len(rows))
     source = whole.source + (f", from {format_duration(start_s)} in" if start_s else "")
     return replace(whole.take(rows), source=source + (f", {share:.0%} of the requests" if share < 1 else ""))
+
+
+def _rows(whole: Traffic, zero_s: float, start_s: float, duration_s: float) -> Counts:
+    since_s = whole.arrival_s + zero_s - start_s
+    if not len(rows := np.flatnonzero((since_s >= -_SLACK_S) & (since_s <= duration_s + _SLACK_S))):
+        span = f"{zero_s:,.0f} s to {zero_s + whole.duration_s:,.0f} s"
+        raise UserError(f"no request arrives in that stretch; the traffic runs from {span}, so change --start")
+    return rows

@@ -118,4 +118,4 @@ async def score(client: Client, dialect: Dialect, tasks: Tasks, clients: int) ->
     }
     failed = sum(reply.outcome not in ("ok", "empty") for reply in replies)
     cut_short = sum(reply.finish_reason == "length" for reply in replies)
-    return Scores(share_of(sum(correct.values()), len(correct)), correct, failed, cut_short)
+    return Scores(share_of(sum(correct.values()), len(correct)), correct, failed, cut_short, tasks.scoring)
