@@ -67,11 +67,12 @@ def card_here(gpu: str | None) -> tuple[str, float]:
 
 
 def show_gain(out: Path) -> None:
-    """From the saved second stretches, which must be the same one."""
+    """From the saved second stretches, which must be the same one on the same kind of card."""
     paths = [out / name / "second" / "verification.json" for name in ("default", "chosen")]
     runs = [json.loads(path.read_text()) for path in paths if path.is_file()]
     joules = [each["value"] for run in runs if (each := run["figures"]["joules_per_accepted_token"]["measured"])]
-    if len(joules) == 2 and len({(run["load"], run["measured"]["requests"]) for run in runs}) == 1:
+    cards = {json.loads(path.read_text())["best"]["gpu"] for path in out.glob("*/plan.json") if len(joules) == 2}
+    if len(cards) == 1 and len({(run["load"], run["measured"]["requests"]) for run in runs}) == 1:
         print(f"accepted tokens a joule, chosen over default: {joules[0] / joules[1]:.2f}×")
 
 
