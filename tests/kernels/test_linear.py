@@ -81,6 +81,27 @@ def test_quantize_skips_the_head_and_keeps_shared_layers_shared():
     assert type(model.lm_head) is type(model.gate) is nn.Linear
 
 
+def test_skip_takes_whole_blocks_and_warns_of_a_name_that_matches_nothing():
+    model = nn.ModuleDict({"layers": nn.Sequential(*(mlp(4) for _ in range(11)))})
+    with pytest.warns(UserWarning, match="'heda' in `skip` matches no"):
+        quantize(model, skip=iter(["layers.1", "heda"]))
+    assert [number for number, block in enumerate(model.layers) if type(block[0]) is nn.Linear] == [1]
+
+
+def test_hooks_are_not_dropped_in_silence():
+    model = mlp(4)
+    model[2].register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="hooks on layers such as 2"):
+        quantize(model)
+
+
+def test_a_state_dict_of_another_size_is_refused_and_one_without_sizes_is_read():
+    state = quantize(mlp(30)).state_dict()
+    with pytest.raises(UserError, match=r"weights \[60, 30\], not \[60, 20\]"):
+        quantize(nn.Sequential(nn.Linear(20, 60))).load_state_dict(state, strict=False)
+    quantize(mlp(30)).load_state_dict({key: part[:7] if "extra" in key else part for key, part in state.items()})
+
+
 def test_pytorchs_own_transformer_runs_the_quantized_layers():
     model = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).eval()
     x = torch.randn(2, 5, 64)
@@ -111,6 +132,7 @@ def test_a_refusal_leaves_the_model_whole():
     [
         (lambda: quantize(mlp(), "w3"), "choose one of w8a8, fp8, w4a16"),
         (lambda: quantize(nn.Linear(4, 4)), "QuantLinear.from_linear"),
+        (lambda: quantize(nn.Sequential(nn.LazyLinear(4))), "0 is not loaded"),
         (lambda: QuantLinear.from_linear(nn.ReLU()), "not a linear layer"),
         (lambda: quantize(mlp(), "w4a16", group_size=48), "multiple of 32"),
         (lambda: quantize(mlp(), "fp8", symmetric=False), "fp8 is symmetric"),

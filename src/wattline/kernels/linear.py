@@ -1,5 +1,6 @@
 """Quantized layers for any PyTorch model."""
 
+import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any, Literal, Self, TypeVar
@@ -89,10 +90,14 @@ class QuantLinear(nn.Module):
         """What a state dict needs beside the buffers. It is a tensor, as safetensors stores nothing else."""
         spec = self.activations
         settings = [self.symmetric, spec.symmetric, spec.per == "tensor", spec.scale or 0, spec.zero]
+        settings += [self.out_features, self.in_features]
         return torch.tensor([SCHEMES.index(self.scheme), self.group_size, *settings], dtype=torch.float64)
 
     def set_extra_state(self, state: Tensor) -> None:
-        scheme, group_size, symmetric, x_symmetric, per_tensor, scale, zero = state.tolist()
+        scheme, group_size, symmetric, x_symmetric, per_tensor, scale, zero, *sizes = state.tolist()
+        own = [self.out_features, self.in_features]
+        if sizes and sizes != own:  # the buffers are padded, so PyTorch's own check of their shapes can pass
+            raise UserError(f"the state is of a layer with weights {[int(size) for size in sizes]}, not {own}")
         self.scheme, self.group_size, self.symmetric = SCHEMES[int(scheme)], int(group_size), bool(symmetric)
         self.activations = Activations(bool(x_symmetric), "tensor" if per_tensor else "token", scale or None, int(zero))
 
@@ -109,28 +114,37 @@ def linear_weight(module: nn.Module) -> Tensor | None:
 
 
 def linear_layers(model: nn.Module, skip: Iterable[str] = ("lm_head",)) -> dict[str, nn.Module]:
-    """The layers that can be quantized, by name. `skip` has names or globs, matched against any tail of a name."""
-    patterns = [glob for name in ([skip] if isinstance(skip, str) else skip) for glob in (name, f"*.{name}")]
+    """The layers that can be quantized, by name. `skip` has names or globs of layers, or of modules that hold them."""
+    patterns = [f"*.{name}.*" for name in _listed(skip)]
     return {
         name: module
         for name, module in model.named_modules(remove_duplicate=False)
         if name
         and linear_weight(module) is not None
-        and not any(fnmatchcase(name, pattern) for pattern in patterns)
+        and not any(fnmatchcase(f".{name}.", pattern) for pattern in patterns)
         # MultiheadAttention reads its projection's weight and never calls the layer.
         and not isinstance(model.get_submodule(name.rpartition(".")[0]), nn.MultiheadAttention)
     }
 
 
+def _listed(names: Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
 def quantize(model: Model, scheme: str = "w8a8", *, skip: Iterable[str] = ("lm_head",), **options: Any) -> Model:
     """Replace a model's linear layers in place, and return it. `options` are those of `QuantLinear.from_linear`."""
     parse_scheme(scheme)
+    skip = _listed(skip)
     layers = linear_layers(model, skip)
     if not layers:
         raise UserError("the model holds no linear layer left to quantize; for one layer use QuantLinear.from_linear")
     for name in layers:  # before any change, so that a refusal leaves the model whole
-        if any(part.is_meta or not part.isfinite().all() for part in layers[name].parameters()):
-            raise UserError(f"{name} is not loaded, or holds NaN or infinity; mend it, or name it in `skip`")
+        _check_layer(name, layers[name])
+    for pattern in skip:
+        if pattern != "lm_head" and len(linear_layers(model, pattern)) == len(linear_layers(model, ())):
+            warnings.warn(f"{pattern!r} in `skip` matches no linear layer", stacklevel=2)
+    if hooked := [name for name, layer in layers.items() if _has_hooks(layer)]:
+        warnings.warn(f"the hooks on layers such as {hooked[0]} are dropped; add them after quantize()", stacklevel=2)
     names_of: dict[nn.Module, list[str]] = {}
     for name in list(layers):
         names_of.setdefault(layers.pop(name), []).append(name)
@@ -141,6 +155,17 @@ def quantize(model: Model, scheme: str = "w8a8", *, skip: Iterable[str] = ("lm_h
             model.set_submodule(name, replacement)
     _leave_fused_paths(model)
     return model
+
+
+def _check_layer(name: str, layer: nn.Module) -> None:
+    for part in layer.parameters():
+        if isinstance(part, nn.UninitializedParameter) or part.is_meta or not part.numel() or not part.isfinite().all():
+            raise UserError(f"{name} is not loaded, or holds NaN or infinity; mend it, or name it in `skip`")
+
+
+def _has_hooks(layer: nn.Module) -> bool:
+    """PyTorch's, or a `forward` that was set on the layer itself, as accelerate does."""
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
 
 
 def _leave_fused_paths(model: nn.Module) -> None:
