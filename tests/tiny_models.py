@@ -31,6 +31,7 @@ KINDS = {
     "gptj": {"rotary_dim": 8},
     "opt": {"ffn_dim": 128, "word_embed_proj_dim": 64, "do_layer_norm_before": False},
     "gpt2": {},
+    "bert": {"intermediate_size": 128},
     "mixtral": _GROUPED | {"num_local_experts": 4},
 }
 

@@ -58,6 +58,11 @@ def test_a_mixture_of_experts_is_refused():
         Stack(tiny_model("mixtral"), 32)
 
 
+def test_a_model_that_is_not_causal_is_refused():
+    with pytest.raises(UserError, match="sees the tokens that follow"):
+        Stack(tiny_model("bert"), 32)
+
+
 def test_a_model_whose_blocks_see_the_tokens_is_refused():
     model = tiny_model()
     model.register_forward_pre_hook(lambda _, args, options: (args, options | {"ids": args[0]}), with_kwargs=True)

@@ -157,6 +157,11 @@ def test_layers_of_two_schemes_share_a_checkpoint(int4, tmp_path):
     assert schemes == dict.fromkeys(int4.layers, "w4a16") | {DOWN: "fp8"}
 
 
+def test_a_loaded_model_keeps_its_end_tokens(int4, tmp_path):
+    write_checkpoint(int4, tmp_path, {"generation_config.json": b'{"eos_token_id": [2, 7]}'})
+    assert load_quantized(tmp_path).generation_config.eos_token_id == [2, 7]
+
+
 def test_reading_needs_no_transformers(int4, tmp_path):
     write_checkpoint(int4, tmp_path, {})
     code = (

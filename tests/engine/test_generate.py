@@ -1,6 +1,7 @@
 import codecs
 import json
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -105,6 +106,27 @@ def test_an_interrupt_keeps_the_finished_problems(wattline, llama, tmp_path, mon
     assert json.loads((tmp_path / "out.jsonl").read_text())["id"] == "1"
 
 
+def test_a_verifier_that_prints_and_is_interrupted_costs_no_answer(wattline, config, tmp_path):
+    lines = "print(0)", "def f(text, problem):", " print(1)", " if problem['prompt'] == 'b': raise KeyboardInterrupt"
+    (tmp_path / "check.py").write_text("\n".join([*lines, " return True"]))
+    judged = "--verifier", f"{tmp_path}/check.py:f", "--counts", tmp_path / "counts.json", "--json"
+    run = wattline("generate", config, "--random-weights", "--prompt", "a", "--prompt", "b", *judged, *SHORT)
+    assert (run.status, [answer["right"] for answer in json.loads(run.out)["answers"]]) == (1, [True, None])
+    assert [each.problem for each in read_counts([tmp_path / "counts.json"])[0].problems] == ["1"]
+
+
+def test_answers_are_written_though_the_pipe_is_closed(wattline, config, tmp_path, monkeypatch):
+    monkeypatch.setattr("wattline.report.generate.show_generation", Mock(side_effect=OSError))
+    with pytest.raises(OSError):  # noqa: PT011
+        wattline("generate", config, "--random-weights", "--prompt", "a", "--out", tmp_path / "out.jsonl", *SHORT)
+    assert json.loads((tmp_path / "out.jsonl").read_text())["samples"][0]["tokens"] == 6
+
+
+def test_a_measurement_that_the_greatest_length_shortens_says_so(wattline, config):
+    result = wattline("generate", config, "--random-weights", "--input-tokens", 60, *SHORT, "--json").json
+    assert (result["measured"]["output_tokens"], "a sequence can have 64 tokens" in result["notes"][0]) == (4, True)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -115,6 +137,9 @@ def test_an_interrupt_keeps_the_finished_problems(wattline, llama, tmp_path, mon
         (("--prompt", "w1", "--verifier", "exact"), "no `answer`"),
         (("--prompt", "w1", "--verifier", "absent.py:f"), "cannot load the verifier"),
         (("--prompt", "w1", "--answer-pattern", "("), "not a regular expression"),
+        (("--prompt", "caf\udce9"), "not text in UTF-8"),
+        (("--prompt", "w1", "--kv-tokens", 2**30), "lower --kv-tokens"),
+        (("--serve", "--max-tokens", 9), "each request says"),
         (("--prompt", "w1", "--gpu", "h1000"), "no GPU or passport"),
         (("--prompt", "w1", "--device", "tpu"), "sees no device"),
     ],
@@ -157,10 +182,29 @@ def test_prompts_are_read_as_people_save_them(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("set.json", '{\n "prompt": "a; b",\n "answer": 4\n}'),
+        ("stdin", '[\n { "prompt": "a; b", "answer": 4 }\n]'),
+    ],
+)
+def test_indented_json_is_not_taken_for_a_prompt_a_line(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert [(each.prompt, each.answer) for each in read_problems(tmp_path / name)] == [("a; b", "4")]
+
+
+def test_a_table_is_not_sent_with_its_header_and_answers_as_prompts(tmp_path):
+    (tmp_path / "set.csv").write_text("question,answer\nTwo and two?,4\n")
+    with pytest.raises(UserError, match="is a table"):
+        read_problems(tmp_path / "set.csv")
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("\n", "holds no prompts"),
         ('"a"\n{"prompt": ', "line 2, is not valid JSON"),
+        ('"a prompt in another encoding"\n"caf\ufffd"', "line 2, has a character that is not UTF-8"),
         ('{"answer": 1}', "line 1 has no prompt"),
         ('[{"id": 1, "text": "a"}, {"id": 1, "text": "b"}]', "item 2: the id '1' comes twice"),
     ],
@@ -182,6 +226,21 @@ def test_bad_prompts_are_refused_by_their_line(tmp_path, text, cause):
         ("The answer is 2 + x", "2 + x"),
         ("It is 3/4", "3/4"),
         (" Blue. ", "blue"),
+        ("The answer is:\n\n42\n\nIt is 6 times 7.", "42"),
+        ("**Answer:**\n1. Add 17 and 25\n2. That gives 42", "42"),
+        ("**Final Answer**: 42 (six boxes of 7)", "42"),
+        ("Answer:\nParis", "paris"),
+        ("#### Step 2: add\n17 + 25 = 42", "42"),
+        ("#### 42\n\nQuestion: what is 2 + 3?", "42"),
+        ("The answer isn't 5, but 6", "6"),
+        ("<think>The answer is 5</think>It makes 6.", "6"),
+        ("The answer is \\(42\\%\\)!", "42"),
+        ("\\boxed{\\$1{,}000}", "1000"),
+        ("\\boxed{\\text{(B)}}", "b"),
+        ("The answer is \u2212.50", "-0.5"),
+        ("She has -$5", "-5"),
+        ("1e-05", "0.00001"),
+        ("-0.0", "0"),
     ],
 )
 def test_the_final_answer_of_a_text(text, answer):
@@ -210,3 +269,18 @@ def test_a_stream_never_shows_half_a_character_or_part_of_a_stop_text():
         sequence.tokens.append(token)
         pieces.append(transcript.read())
     assert (list(filter(None, pieces)), transcript.ending) == (["é", "🙂", "ENt"], "stop")
+
+
+@pytest.mark.parametrize(("prompt", "answer", "text"), [([0, 2, 3], [4, 0], "\n a"), ([0, 1], [0, 1, 0], " a a")])
+def test_sentencepiece_text_survives_split_characters_and_special_tokens(prompt, answer, text):
+    pieces = Tokenizer(
+        models.BPE({piece: n for n, piece in enumerate(["▁a", "<s>", "<0xC3>", "<0xA9>", "<0x0A>"])}, [])
+    )
+    pieces.add_special_tokens(["<s>"])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    pieces.decoder = decoders.Sequence(steps)
+    transcript = Transcript(Sequence(0, prompt, Sampling(), shares=False), pieces)
+    for token in answer:
+        transcript.sequence.tokens.append(token)
+        transcript.read()
+    assert transcript.text == text

@@ -19,6 +19,7 @@ TOKENIZER = tiny_tokenizer()
         ("a.txt", "é\r\nb\r\n\r\nc".encode("utf-8-sig")),
         ("a.txt", "é\r\nb\r\n\r\nc".encode("utf-16")),
         ("a.jsonl", '{"text": "é\\nb", "title": "x"}\r\n\r\n{"text": "c"}\r\n'.encode()),
+        ("stdin", '{ "text": "é\\nb"}\n{"text": "c"}'.encode()),
         ("a.JSONL", '{"id": "7", "question": "é", "answer": "b", "score": 2}\n"c"'.encode()),
         ("a.json", json.dumps(["é\nb", {"text": "c"}], indent=1).encode()),
         ("a.json", json.dumps({"text": "é\nb\n\nc"}, indent=1).encode()),

@@ -54,9 +54,9 @@ def _chosen_layers(stack: Stack, recipe: Recipe) -> set[str]:
     """The linear layers in the blocks that the recipe does not skip."""
     every = linear_layers(stack.model, ())
     for pattern in recipe.skip:
-        if len(linear_layers(stack.model, (pattern, f"{pattern}.*"))) == len(every):
+        if len(linear_layers(stack.model, pattern)) == len(every):
             raise UserError(f"--skip {pattern!r} matches no linear layer; their names are like {next(iter(every))}")
-    kept = linear_layers(stack.model, [glob for pattern in recipe.skip for glob in (pattern, f"{pattern}.*")])
+    kept = linear_layers(stack.model, recipe.skip)
     names = {name for name in kept if name.startswith(f"{stack.prefix}.")}
     for fused in (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")):
         for parent, _, last in (name.rpartition(".") for name in every.keys() - names):

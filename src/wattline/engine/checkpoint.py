@@ -50,6 +50,12 @@ def read_config(folder: Path) -> dict[str, Any]:
     return convert(parse_json(read_text(path), path), dict[str, Any], path)
 
 
+def read_generation_config(folder: Path) -> dict[str, Any]:
+    """Empty where the model has none."""
+    path = folder / "generation_config.json"
+    return convert(parse_json(read_text(path), path), dict[str, Any], path) if path.exists() else {}
+
+
 def read_checkpoint(folder: Path) -> Checkpoint:
     """The checkpoint in a folder, on the CPU. One that is not quantized has no `layers`."""
     config = read_config(folder)

@@ -1,6 +1,7 @@
 """Where a model runs."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 import torch
@@ -14,6 +15,10 @@ def choose_device(name: str) -> str:
     if name != "auto" and name not in usable:
         raise UserError(f"PyTorch sees no device {name!r} here; --device can be auto, {', '.join(usable)}")
     return name if name != "auto" else "cuda" if gpus else "cpu"
+
+
+def host_memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import huggingface_hub
 import transformers
 
 from wattline.core.errors import UserError
-from wattline.engine.checkpoint import Checkpoint, read_checkpoint, read_config
+from wattline.engine.checkpoint import Checkpoint, read_checkpoint, read_config, read_generation_config
 from wattline.engine.stack import stored_tensors
 from wattline.kernels.linear import linear_weight
 from wattline.workload.model import load_model
@@ -78,6 +78,8 @@ def load_quantized(folder: str | Path) -> Any:
         config = transformers.AutoConfig.for_model(**checkpoint.config)
         with transformers.initialization.no_init_weights():  # untouched, the float layers take no memory
             model = _CAUSAL.from_config(config, dtype=checkpoint.dtype)
+        if generation := read_generation_config(Path(folder)):  # a chat model's end tokens are only there
+            model.generation_config = transformers.GenerationConfig.from_dict(generation)
     model.tie_weights()
     check_fit(checkpoint, model, folder)
     model.load_state_dict(checkpoint.tensors, strict=False)

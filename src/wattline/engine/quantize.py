@@ -75,6 +75,8 @@ def quantize_model(
     """Write a quantized checkpoint to `out`, which must be new. It is written even when it is past the budget."""
     recipe, sampling, device = recipe or Recipe(), sampling or Sampling(), choose_device(device)
     texts = read_corpus(text), read_corpus(eval_text) if eval_text else None
+    if out:  # before a long download
+        check_destination(out)
     name, source = pretrained.find_model(model)
     out = out or Path(f"{name}-{recipe.scheme}")
     check_destination(out)

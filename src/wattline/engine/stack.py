@@ -99,6 +99,11 @@ class Stack:
         hidden, args, options = self._calls(tokens[1:], 1)[0]
         output = self.block(0)(hidden, *args, **options)
         self._extra_outputs = None if isinstance(output, Tensor) else (None,) * (len(output) - 1)
+        if self._looks_ahead(hidden, args, options):
+            raise UserError(
+                f"{type(self.model).__name__} sees the tokens that follow, as BERT does, so it has no perplexity to "
+                "check; choose a causal language model, or round this one with wattline.kernels.quantize"
+            )
         calls, others = self._calls(tokens[1:], len(self)), self._calls(tokens[:-1], len(self))
         chained = len(calls) == len(self) and all(_same(call[0], calls[0][0]) for call in calls)
         if not chained or not _same(
@@ -106,6 +111,13 @@ class Stack:
         ):
             raise _unsupported(self.model, "more than the hidden state passes from block to block")
         return [call[1:] for call in calls]
+
+    def _looks_ahead(self, hidden: Tensor, args: tuple[Any, ...], options: dict[str, Any]) -> bool:
+        """Whether the first token's output depends on the others."""
+        block, changed = self.block(0), torch.cat([hidden[:, :1], -hidden[:, 1:]], dim=1)
+        outputs = (block(each, *args, **options) for each in (hidden.clone(), changed))
+        first, second = ((output if isinstance(output, Tensor) else output[0])[0, 0] for output in outputs)
+        return bool((first - second).norm() > 1e-3 * first.norm())
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:

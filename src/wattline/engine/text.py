@@ -1,6 +1,5 @@
 """The user's text, as windows of tokens."""
 
-import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,34 +8,22 @@ import torch
 from torch import Tensor
 
 from wattline.core.errors import UserError
-from wattline.core.files import parse_json, read_text
+from wattline.engine.documents import holds_json, json_records, read_document
 from wattline.engine.recipe import Sampling
 
-LIMIT_MIB = 256
 _CHARACTERS_A_TOKEN = 16  # more than any tokenizer averages
 _WHOLE_CHARACTERS = 2**21
 _LABELS = {"role", "from", "id", "type", "source", "url", "meta", "metadata"}
 
 
 def read_corpus(path: Path) -> str:
-    """Plain text, or the records of a `.jsonl` or `.json` file joined by blank lines."""
-    text = read_text(path, LIMIT_MIB).replace("\r\n", "\n").replace("\r", "\n")
-    if "\0" in text or text.count("\ufffd") > len(text) / 20:
-        raise UserError(f"{path} is not text in UTF-8; give plain text or JSON Lines, unpacked")
-    if text.strip() and path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        text = "\n\n".join("\n".join(_strings(record)) for record in _records(text, path))
+    """Plain text, or JSON records joined by blank lines."""
+    text = read_document(path)
+    if holds_json(text, path):
+        text = "\n\n".join("\n".join(_strings(record)) for record in json_records(text, path)[1].values())
     if not text.strip():
         raise UserError(f"{path} holds no text; give a sample of what the model will read")
     return text
-
-
-def _records(text: str, path: Path) -> list[Any]:
-    """One JSON value, or one a line."""
-    with contextlib.suppress(UserError):
-        whole = parse_json(text, path)
-        return whole if isinstance(whole, list) else [whole]
-    lines = enumerate(text.split("\n"), 1)
-    return [parse_json(line, f"line {number} of {path}") for number, line in lines if line.strip()]
 
 
 def _strings(value: Any, depth: int = 0) -> Iterator[str]:

@@ -82,7 +82,8 @@ def generate(
         raise UserError("give one of --prompt TEXT, --prompts FILE, --input-tokens N and --serve")
     if batch != 1 and not synthetic:
         raise UserError("--batch counts the random prompts of --input-tokens; to limit a batch, use --max-sequences")
-    if serve and (out or counts or samples != 1 or stop or temperature is not None):
+    sampled = stop or ignore_eos or temperature is not None or (samples, max_tokens, top_p) != (1, 256, 1)
+    if serve and (sampled or out or counts):
         raise UserError("with --serve, each request says how it is sampled, and no file is written")
     within("--samples", samples, 1, 100_000)
     if temperature is None:
@@ -123,9 +124,12 @@ def generate(
         result = batches.generate(
             loaded, asked, sampling, samples=samples, verifier=judge, raw=raw, gpu=gpu, progress=progress
         )
-    print_json(result) if as_json else show_generation(result, with_text=not (synthetic or random_weights or out))
-    if out:
-        batches.write_answers(out, result)
-    if counts:
-        write_counts(counts, batches.sample_counts(result, model, prompts.stem if prompts else ""))
+    try:  # the files first: the reader of a pipe may have left
+        if out:
+            batches.write_answers(out, result)
+        if counts and (result.complete or any(answer.right is not None for answer in result.answers)):
+            write_counts(counts, batches.sample_counts(result, model, prompts.stem if prompts else ""))
+    finally:
+        with_text = not (synthetic or random_weights or (out and out.exists()))
+        print_json(result) if as_json else show_generation(result, with_text)
     raise typer.Exit(0 if result.complete and not judge.failures else 1)

@@ -20,6 +20,7 @@ from wattline.engine.decoding.runner import Picked, Runner, page_bytes
 from wattline.engine.decoding.sequence import Ending, Sequence
 from wattline.engine.decoding.settings import Draw, Sampling, Settings
 from wattline.engine.decoding.speculation import Draft, Guesser, Lookup
+from wattline.engine.devices import host_memory_bytes
 from wattline.serving.kv import PAGE_TOKENS, KvPool
 from wattline.serving.memory import own_working_bytes
 from wattline.serving.scheduler import Chunk, Limits, Scheduler
@@ -176,6 +177,8 @@ def _page_count(networks: list[Network], settings: Settings, useful: int) -> int
     each_bytes, shape = sum(page_bytes(each, settings) for each in networks), networks[0].architecture.shape
     asked = settings.kv_tokens and pages_for(settings.kv_tokens)
     if networks[0].device.type == "cpu":
+        if asked and asked * each_bytes > host_memory_bytes():
+            raise UserError(f"such a cache takes {asked * each_bytes / 2**30:,.0f} GiB of memory; lower --kv-tokens")
         return asked or max(4, min(useful, _CPU_CACHE_BYTES // each_bytes))
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()

@@ -99,14 +99,29 @@ def generate(
     transcripts = {each: Transcript(each, loaded.tokenizer) for group in groups for each in group}
     measured = _run(loaded, transcripts, progress)
 
+    finished = [
+        (problem, [transcripts[each] for each in group])
+        for problem, group in zip(problems, groups, strict=True)
+        if all(each.ending for each in group)
+    ]
     answers = []
-    for problem, group in zip(problems, groups, strict=True):
-        if all(each.ending for each in group):
-            answers.append(_answer(problem, [transcripts[each] for each in group], verifier))
-    if len(answers) < len(problems):
-        notes.append(f"interrupted: {len(answers):,} of {len(problems):,} problems were finished")
-    if cut := sum(each.ending == "length" and not sampling.ignore_eos for each in transcripts):
-        notes.append(f"{cut:,} of {len(transcripts):,} answers were cut off at --max-tokens or --max-length")
+    with contextlib.suppress(KeyboardInterrupt):  # the only way out of a verifier that hangs
+        for problem, group in finished:
+            answers.append(_answer(problem, group, verifier))
+    judged = len(answers)
+    answers += [_answer(problem, group, None) for problem, group in finished[judged:]]
+    if judged < len(problems):
+        unjudged = f", and {judged:,} judged" * (judged < len(answers))
+        notes.append(f"interrupted: {len(answers):,} of {len(problems):,} problems were finished{unjudged}")
+    # An answer of forced length is meant to end at --max-tokens, but not sooner.
+    at_limit = [each for each in transcripts if each.ending == "length"]
+    if short := sum(each.sampling.max_tokens < sampling.max_tokens for each in at_limit):
+        notes.append(
+            f"{short:,} of {len(transcripts):,} answers were cut off before --max-tokens, as a sequence can have "
+            f"{engine.max_length:,} tokens: the least of --max-length, the model's own limit and the KV cache"
+        )
+    if len(at_limit) > short and not sampling.ignore_eos:
+        notes.append(f"{len(at_limit) - short:,} of {len(transcripts):,} answers were cut off at --max-tokens")
     if verifier.failures:
         notes.append(f"the verifier failed on {len(verifier.failures):,} samples, first on {verifier.failures[0]}")
     on_gpu = loaded.network.device.type == "cuda"
@@ -127,7 +142,7 @@ def generate(
         gpu=gpu,
         predicted=_predict(loaded, gpu, measured, len(transcripts), notes) if gpu else None,
         answers=answers,
-        complete=len(answers) == len(problems),
+        complete=judged == len(problems),
         notes=notes,
     )
 
@@ -211,11 +226,11 @@ def _energy_counter(card: Device | None) -> Callable[[], float]:
     return read_j
 
 
-def _answer(problem: Problem, transcripts: list[Transcript], verifier: Verifier) -> Answer:
+def _answer(problem: Problem, transcripts: list[Transcript], verifier: Verifier | None) -> Answer:
     for each in transcripts:
         if not each.stopped:
             each.read()
-    chosen, right = verifier.judge(problem, [each.text for each in transcripts])
+    chosen, right = verifier.judge(problem, [each.text for each in transcripts]) if verifier else (0, None)
     samples = [
         Sample(each.text, len(each.sequence.answer), each.ending or "stop", right[index] if right else None)
         for index, each in enumerate(transcripts)
@@ -253,8 +268,8 @@ def write_answers(path: Path, generation: Generation) -> None:
 
 
 def sample_counts(generation: Generation, model: str, benchmark: str) -> counts.Counts:
-    """What `wattline samples` reads."""
-    answers = generation.answers
+    """What `wattline samples` reads. After an interrupt, of the problems that were judged."""
+    answers = [answer for answer in generation.answers if generation.complete or answer.right is not None]
     if not answers or any(answer.right is None for answer in answers):
         raise UserError("--counts needs an `answer` to each problem, or a verifier that returns True or False")
     rows = (counts.Problem(a.id, len(a.samples), sum(bool(sample.right) for sample in a.samples)) for a in answers)

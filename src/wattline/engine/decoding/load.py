@@ -1,22 +1,19 @@
 """From a MODEL on the command line to an engine that is ready to run."""
 
-import os
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from wattline.core.errors import UserError
 from wattline.core.extras import require
-from wattline.core.files import parse_json, read_text
-from wattline.engine.checkpoint import read_checkpoint
+from wattline.engine.checkpoint import read_checkpoint, read_generation_config
 from wattline.engine.decoding.architecture import Architecture, check_shape, read_architecture
 from wattline.engine.decoding.engine import Engine
 from wattline.engine.decoding.network import Network
 from wattline.engine.decoding.settings import LOOKUP, Settings, Weights
 from wattline.engine.decoding.text import Pretrained, Tokenizer, Words
 from wattline.engine.decoding.weights import Random, Stored, build_network
-from wattline.engine.devices import choose_device, memory_explained
+from wattline.engine.devices import choose_device, host_memory_bytes, memory_explained
 from wattline.kernels.linear import QuantLinear
 from wattline.workload.model import load_model
 from wattline.workload.steps import weight_bytes
@@ -80,16 +77,11 @@ def load_network(spec: str, device: torch.device, weights: Weights | None, rando
     schemes = {layer.weight.scheme for layer in checkpoint.layers.values()}
     if weights and schemes - {weights}:
         raise UserError(f"{spec} is already quantized to {', '.join(sorted(schemes))}; leave out --weights")
-    architecture = read_architecture(shape, checkpoint.config, _generation_config(folder), folder / "config.json")
+    architecture = read_architecture(shape, checkpoint.config, read_generation_config(folder), folder / "config.json")
     tokenizer = Pretrained(pretrained.load_tokenizer(folder))
     if device.type == "cuda" and checkpoint.dtype == torch.float16:
         dtype = torch.float16
     return build_network(architecture, Stored(checkpoint, device, dtype), None if schemes else weights), tokenizer
-
-
-def _generation_config(folder: Path) -> object:
-    path = folder / "generation_config.json"
-    return parse_json(read_text(path), path) if path.exists() else {}
 
 
 def _check_card(settings: Settings) -> None:
@@ -109,7 +101,7 @@ def _check_fit(architecture: Architecture, device: torch.device, weights: Weight
     if on_gpu:
         room = torch.cuda.mem_get_info()[1]
     else:
-        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        room = host_memory_bytes()
         needed += 2 * (shape.parameters if (weights or shape.weights) == "bf16" else 2 * shape.vocab * shape.hidden)
     if needed > room:
         raise UserError(

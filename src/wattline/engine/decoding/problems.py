@@ -1,16 +1,17 @@
 """The prompts of a run."""
 
 import random
+import re
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from wattline.core.errors import UserError
-from wattline.core.files import convert, parse_json, read_text
+from wattline.core.files import convert
 from wattline.engine.decoding.text import Message, Tokenizer
+from wattline.engine.documents import holds_json, json_records, numbered_lines, read_document
 
-LIMIT_MIB = 256
 _PROMPT_KEYS = ("prompt", "question", "problem", "text")
 _NAME_KEYS = ("id", "task_id", "problem_id")
 
@@ -31,6 +32,8 @@ class Problem(Struct, frozen=True):
 
 
 def typed_problems(prompts: list[str]) -> list[Problem]:
+    if any(re.search("[\ud800-\udfff]", text) for text in prompts):  # as Python holds a command line's stray bytes
+        raise UserError("--prompt is not text in UTF-8; check the terminal's encoding, or use --prompts FILE")
     return [Problem(str(number), text, record={"prompt": text}) for number, text in enumerate(prompts, 1)]
 
 
@@ -41,19 +44,24 @@ def random_problems(count: int, tokens: int, vocab: int, seed: int) -> list[Prob
 
 def read_problems(path: Path) -> list[Problem]:
     """JSON Lines, a JSON list, or plain text with a prompt a line."""
-    text = read_text(path, LIMIT_MIB).replace("\r\n", "\n").replace("\r", "\n")
-    if "\0" in text or text.count("\ufffd") > len(text) / 20:
-        raise UserError(f"{path} is not text in UTF-8; give JSON Lines or plain text, unpacked")
-    records: list[tuple[int, Any]] = [(n, line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
-    is_json, unit = path.suffix.lower() in (".json", ".jsonl", ".ndjson"), "line"
-    if is_json and text.lstrip().startswith("["):
-        records, unit = list(enumerate(parse_json(text, path), 1)), "item"
-    elif is_json or text.lstrip().startswith('{"'):
-        records = [(number, parse_json(line, f"{path}, line {number},")) for number, line in records]
+    text = read_document(path)
+    if (at := text.find("\ufffd")) >= 0:  # the model would be asked something else than the user wrote
+        number = text.count("\n", 0, at) + 1
+        raise UserError(
+            f"{path}, line {number}, has a character that is not UTF-8, or was lost before; save the file as UTF-8 "
+            "(in JSON, write a U+FFFD that is meant as \\ufffd)"
+        )
+    records: dict[int, Any]
+    if holds_json(text, path):
+        unit, records = json_records(text, path)
+    elif path.suffix.lower() in (".csv", ".tsv"):
+        raise UserError(f"{path} is a table; save it as JSON Lines, or name it .txt if each whole line is a prompt")
+    else:
+        unit, records = "line", numbered_lines(text)
     if not records:
         raise UserError(f'{path} holds no prompts; write one a line, as text or as {{"prompt": "..."}}')
     problems: dict[str, Problem] = {}
-    for number, record in records:
+    for number, record in records.items():
         problem = _problem(record, f"{path.stem}:{number}", f"{path}, {unit} {number}")
         if problems.setdefault(problem.name, problem) is not problem:
             raise UserError(f"{path}, {unit} {number}: the id {problem.name[:80]!r} comes twice; give each its own")

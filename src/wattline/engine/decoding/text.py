@@ -9,6 +9,8 @@ from msgspec import Struct
 from wattline.core.errors import UserError
 from wattline.engine.decoding.sequence import Ending, Sequence
 
+_LONGEST_CHARACTER = 8  # tokens, with room to spare
+
 
 class _Part(Struct):
     text: str
@@ -80,14 +82,20 @@ class Transcript:
     def __init__(self, sequence: Sequence, tokenizer: Tokenizer) -> None:
         self.sequence, self._tokenizer = sequence, tokenizer
         self.text, self.stopped = "", False
+        self._read, self._shown = sequence.prompt_tokens, 0
         # A token's text depends on the token before it, so each decoding starts at some that are already read.
-        self._context, self._read, self._shown = sequence.prompt_tokens - 1, sequence.prompt_tokens, 0
+        self._context = self._read - 1
 
     def read(self) -> str:
         """The text that has become certain since the last call."""
         tokens, stops, ended = self.sequence.tokens, self.sequence.sampling.stop, self.sequence.ending
-        known, whole = (self._tokenizer.decode(tokens[self._context : end]) for end in (self._read, len(tokens)))
-        if ended or not whole.endswith("\ufffd") or len(tokens) - self._read > 8:
+        known = self._tokenizer.decode(tokens[self._context : self._read])
+        # After only a special token, or a character's tail, the next token would lose its space or be spoilt.
+        while known[:1] in ("", "\ufffd") and self._context > max(0, self._read - _LONGEST_CHARACTER):
+            self._context -= 1
+            known = self._tokenizer.decode(tokens[self._context : self._read])
+        whole = self._tokenizer.decode(tokens[self._context :])
+        if ended or not whole.endswith("\ufffd") or len(tokens) - self._read > _LONGEST_CHARACTER:
             self.text += whole[len(known) :]
             self._context, self._read = self._read, len(tokens)
         if found := [at for stop in stops if (at := self.text.find(stop, self._shown)) >= 0]:

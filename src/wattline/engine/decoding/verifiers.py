@@ -1,9 +1,11 @@
 """Choosing among a problem's samples, and counting the right ones."""
 
+import contextlib
 import importlib
 import math
 import re
 import runpy
+import sys
 from collections import Counter
 from collections.abc import Callable
 from decimal import Decimal
@@ -13,9 +15,21 @@ from wattline.core.errors import UserError
 from wattline.engine.decoding.problems import Problem
 
 Function = Callable[[str, dict[str, Any]], object]
-_NUMBER = r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?:/\d+)?"
-_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
-_STATED = re.compile(r"(?:^####|\banswer is:?|\banswer:)[ \t]*(.+)", re.I | re.M)
+_NUMBER = r"(?<![\w.])[-+]?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:e[-+]?\d\d?\b)?(?:/\d+)?"
+_BOXED = re.compile(r"\\boxed\s*\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
+# "####" also opens a Markdown heading, so it counts only before a lone number, or on the last line.
+_STATED = re.compile(
+    rf"(?:^####(?=[ \t$]*{_NUMBER}[ \t.]*$|.*\s*\Z)|\banswer is\b|\banswer\**:)[ \t:*]*+(?=\s*\S)", re.I | re.M
+)
+_LONE_NUMBER = rf"[\s$*\"']*({_NUMBER})[%°$*\"']*[.,!]?"
+_DRESS = (
+    (r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}", r"\1"),
+    (r"\\[dt]frac", r"\\frac"),
+    (r"\\[][()!]", ""),
+    (r"\\([$%])", r"\1"),
+    (r"\{,\}", ","),
+    (r"\u2212\$?|-\$(?=\d)", "-"),
+)
 
 
 class Verdict(NamedTuple):
@@ -25,18 +39,34 @@ class Verdict(NamedTuple):
 
 def final_answer(text: str, or_last_number: bool = True) -> str:
     """The last \\boxed{}; or what follows the last "####", "answer is" or "answer:"; or the last number; or it all."""
-    if not (found := _BOXED.findall(text)):
-        found = _STATED.findall(text)
-        if found and (number := re.match(rf"[\s$*]*({_NUMBER})\**(?:[.,]?$|[.,]?\s+[a-zA-Z]{{2}})", found[-1])):
-            found = [number[1]]
-    found = found or (re.findall(_NUMBER, text) if or_last_number else [])
-    return _normal(found[-1] if found else text)
+    text = _undressed(text.rpartition("</think>")[2])
+    if boxed := _BOXED.findall(text):
+        return _normal(boxed[-1])
+    if marks := list(_STATED.finditer(text)):
+        text = text[marks[-1].end() :]
+        if line := text.partition("\n")[0].strip(" \t\r$"):
+            number = re.match(rf"{_LONE_NUMBER}(?:$|\s+\(?[a-zA-Z]{{2}})", line)
+            return _normal(number[1] if number else line)
+        if number := re.match(rf"{_LONE_NUMBER}[ \t\r]*$", text, re.M):  # below the mark, where working may stand too
+            return _normal(number[1])
+    numbers = re.findall(_NUMBER, text) if or_last_number else []
+    return _normal(numbers[-1] if numbers else text)
+
+
+def _undressed(text: str) -> str:
+    """Without the LaTeX and typography that leave a value as it is."""
+    for pattern, plain in _DRESS:
+        text = re.sub(pattern, plain, text)
+    return text
 
 
 def _normal(answer: str) -> str:
-    answer = " ".join(answer.casefold().split()).lstrip("$* ").rstrip("$*. ")
-    is_number = len(answer) < 25 and "/" not in answer and re.fullmatch(_NUMBER, answer)
-    return f"{Decimal(answer.replace(',', '')).normalize():f}" if is_number else answer
+    answer = " ".join(_undressed(answer).casefold().split()).lstrip('$*"“` ').rstrip('$*"”`. ')
+    if choice := re.fullmatch(r"\(([a-z])\)", answer):
+        return choice[1]
+    if len(answer) < 25 and "/" not in answer and (number := re.fullmatch(rf"({_NUMBER}) ?[%°]?", answer)):
+        return f"{Decimal(number[1].replace(',', '')).normalize() + 0:f}"  # the sum makes -0 into 0
+    return answer
 
 
 class Verifier:
@@ -85,7 +115,8 @@ class Verifier:
     def _score(self, function: Function, problem: Problem, text: str) -> float:
         """A function that fails on one sample must not cost the whole run."""
         try:
-            result: Any = function(text, problem.record)
+            with contextlib.redirect_stdout(sys.stderr):  # what it prints must not mix with --json
+                result: Any = function(text, problem.record)
             result = result.item() if hasattr(result, "item") else result
             if not isinstance(result, int | float) or math.isnan(result):
                 raise TypeError(f"it returned {result!r:.40}, and not True, False or a score")
@@ -100,8 +131,9 @@ def _find(spec: str) -> Function:
     if not home or not name:
         raise UserError(f"--verifier takes majority, exact, FILE.py:FUNCTION or MODULE:FUNCTION, not {spec!r}")
     try:
-        names = runpy.run_path(home) if home.endswith(".py") else vars(importlib.import_module(home))
-    except Exception as error:
+        with contextlib.redirect_stdout(sys.stderr):
+            names = runpy.run_path(home) if home.endswith(".py") else vars(importlib.import_module(home))
+    except (Exception, SystemExit) as error:
         raise UserError(f"cannot load the verifier {home}: {type(error).__name__}: {error}") from None
     if not callable(function := names.get(name)):
         raise UserError(f"{home} has no function {name}; write one that takes a sample's text and the problem")
