@@ -245,3 +245,11 @@ def test_a_date_column_of_serial_days_keeps_the_days_apart(tmp_path):
     path.write_text(path.read_text().replace("4573", "1"))
     with pytest.raises(UserError, match="row 2: date '10' is not a date"):
         read_traffic(path)
+
+
+@pytest.mark.parametrize("load", [{"rate_per_s": 5.0}, {}])
+def test_requests_of_equal_lengths_do_not_come_in_one_burst(saved, load):
+    lines = [f"2026-01-01 09:00,{6000 if row < 400 else 100},20" for row in range(2000)]
+    traffic = read_traffic(saved("\n".join(["time,input_tokens,output_tokens", *lines, ""])), **load)
+    long_shares = (traffic.input_tokens == 6000).reshape(10, -1).mean(axis=1)
+    assert long_shares == pytest.approx(np.full(10, 0.2), abs=0.1)

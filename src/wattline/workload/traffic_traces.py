@@ -88,9 +88,7 @@ def _trace(table: Table, blocks: list[Any] | None, timed: bool) -> Traffic:
         raise UserError(f"{table.where} has more than the limit of {MAX_REQUESTS:,} requests; keep its busiest hours")
     inputs, outputs = (_tokens(table, table.require(*names)) for names in (INPUT_NAMES, OUTPUT_NAMES))
     time_s = _times_s(table, blocks is not None) if timed else np.zeros(len(table))
-    # Requests of one instant are ordered by a hash of their lengths, so that the order of the rows never matters.
-    shuffle = (inputs * _MIXER + outputs) * _MIXER
-    order = np.lexsort((shuffle, time_s))
+    order = _order(time_s, inputs, outputs)
     arrival_s = _arrivals_s(table, time_s[order]) if timed else time_s
     prefixes = _prefixes(table, blocks, inputs) if blocks else None
     return Traffic(
@@ -101,6 +99,20 @@ def _trace(table: Table, blocks: list[Any] | None, timed: bool) -> Traffic:
         source=str(table.where),
         warnings=tuple(table.warnings),
     )
+
+
+def _order(time_s: NDArray[np.float64], inputs: Counts, outputs: Counts) -> NDArray[np.intp]:
+    """By time. Requests of one instant go by a hash of their lengths, so that the order of the rows never matters."""
+    shuffle = (inputs * _MIXER + outputs) * _MIXER
+    order: NDArray[np.intp] = np.lexsort((shuffle, time_s))
+    again = np.append(False, (np.diff(time_s[order]) == 0) & (np.diff(shuffle[order]) == 0))
+    if not again.any():
+        return order
+    # Each repeat of the same lengths gets another hash, or all the long requests would come in one false burst.
+    places = np.arange(len(order))
+    repeat = places - np.maximum.accumulate(np.where(again, 0, places))
+    mixed: NDArray[np.intp] = np.lexsort((shuffle[order] + repeat**2 * _MIXER, time_s[order]))
+    return order[mixed]
 
 
 def _tokens(table: Table, column: Column) -> Counts:
