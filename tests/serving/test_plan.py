@@ -9,11 +9,13 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from wattline.core.errors import UserError
+from wattline.core.files import write_json
 from wattline.passport.record import Faults
 from wattline.physics.card import Cooling, Stage
 from wattline.report.plan_html import plan_html
 from wattline.serving.cases import ServeCase, predict_serve
 from wattline.serving.launch import launch_lines
+from wattline.serving.options import parse_current
 from wattline.serving.plan_record import read_plan
 from wattline.serving.planner import make_plan
 from wattline.serving.prices import owned, rented
@@ -239,6 +241,47 @@ def test_our_engine_is_planned_on_one_gpu_a_replica():
     none = make_plan(asked)
     assert (none.best, none.would_help) == (None, ("It fits with --weights w4a16.",))
     assert make_plan(replace(asked, weights=("w4a16",), target=Target(5.0, 0.1))).best.setup.gpus == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model": load_model("qwen3-235b-a22b")}, "built like Llama"),  # and too large besides
+        ({"model": replace(load_model("llama-3.1-8b"), gated=False)}, "built like Llama"),
+        ({"speculation": Speculation(3, 0.7, replace(load_model("llama-3.1-8b"), name="d", norms=4))}, "d is not one"),
+        ({"gpus": (Gpu.load("a100"),), "kv": ("fp8",)}, "a100 has no FP8"),
+    ],
+)
+def test_what_our_engine_would_not_start_is_refused_with_the_real_cause(changes, cause):
+    with pytest.raises(UserError, match=cause):
+        Search(question(engine="wattline", tp=(), **changes))
+
+
+@pytest.mark.parametrize(
+    ("settings", "usd", "warned"),
+    [("gpu=h100", 1.0, False), ("gpu=h200", 3.8, True), ("gpu=h200,price=2.5", 2.5, False), ("price=2", 2.0, False)],
+)
+def test_the_price_of_the_current_fleet(settings, usd, warned):
+    gpus, current = (Gpu.load("h100-sxm", rented(1.0)),), parse_current(f"replicas=1,{settings}")
+    burst = Traffic(np.zeros(4), np.full(4, 100), np.full(4, 10))
+    found = make_plan(question(gpus=gpus, current=current, tp=(1,), traffic=burst))
+    assert found.switch.current.usd_per_hour.value == pytest.approx(usd)
+    assert any("add price=USD" in warning for warning in found.warnings) == warned
+
+
+def test_a_plan_as_the_current_fleet_keeps_its_speculation(tmp_path):
+    burst = Traffic(np.zeros(4), np.full(4, 100), np.full(4, 100))
+    asked = question(tp=(1,), traffic=burst, speculation=Speculation(4, 0.9), target=Target(1.0, 0.005))
+    write_json(tmp_path / "plan.json", make_plan(asked))
+    assert make_plan(replace(asked, current=parse_current(str(tmp_path)))).switch.verdict.startswith("Stay")
+
+
+def test_a_draft_from_a_lone_config_gets_a_placeholder():
+    drafted = Speculation(3, 0.7, replace(load_model("qwen3-0.6b"), source=""))
+    for engine in ("vllm", "sglang", "wattline"):
+        *_, note, line = launch_lines(load_model("qwen3-8b"), [(Setup(engine, speculation=drafted), 1)], "round-robin")
+        assert "DRAFT_MODEL" in note
+        assert "DRAFT_MODEL" in line
 
 
 def test_the_report_has_its_charts_and_keeps_names_as_text(plan):

@@ -14,7 +14,7 @@ from wattline.serving.engines import calibration
 from wattline.serving.memory import GIB, divide_memory
 from wattline.serving.plan_record import Binding, Cliff, Relief
 from wattline.serving.search import Search
-from wattline.serving.setup import widths
+from wattline.serving.setup import keeps_cache, widths
 from wattline.serving.shapes import Shape
 from wattline.serving.simulate import Target
 from wattline.serving.trials import Layout, Trial
@@ -118,7 +118,8 @@ def _changes(search: Search, layout: Layout, missed: str, limit: str) -> Iterato
         yield f"{what} of {format_duration(looser_s)}", layout, replace(target, **{field: looser_s})
     if setup.weights == "bf16":
         yield "fp8 weights (--weights fp8; check the quality)", _changed(search, layout, weights="fp8"), target
-    if setup.kv == "bf16" and limit in ("capacity", "bandwidth"):
+    narrower = setup.kv == "bf16" and keeps_cache(layout.shape.gpu.passport.card, replace(setup, kv="fp8"))
+    if narrower and limit in ("capacity", "bandwidth"):
         yield "an fp8 KV cache (--kv fp8; check the quality)", _changed(search, layout, kv="fp8"), target
     if runs_hot(layout.shape.gpu.passport.card, setup.power_limit_w):
         yield "cooling that keeps the card from slowing down", _changed(search, layout, cooled=True), target

@@ -7,7 +7,7 @@ from typing import Literal
 
 from wattline.serving.engines import POLICIES
 from wattline.serving.routing import Routing
-from wattline.serving.setup import NODE_GPUS, Engine, Setup
+from wattline.serving.setup import NODE_GPUS, Engine, Setup, Speculation
 from wattline.workload.model import Model
 
 # The versions whose argument parsers and start-up checks these lines were read against.
@@ -52,8 +52,10 @@ def _notes(model: Model, setup: Setup, role: Role) -> list[str]:
             notes.append("This rounds the weights as they load; a checkpoint from `wattline quantize` loses less.")
     elif model.own_code:
         notes.append("The model brings code of its own: if the engine asks, and you trust it, add --trust-remote-code.")
-    if setup.speculation and not setup.speculation.draft:
+    if (speculation := setup.speculation) and not speculation.draft:
         notes.append("Put the id or folder of the model's EAGLE-3 head for DRAFT_HEAD.")
+    elif speculation and speculation.draft and not speculation.draft.source:
+        notes.append("Put the id or folder of the draft model for DRAFT_MODEL.")
     if setup.gpus > NODE_GPUS:
         notes.append(
             f"A replica spans {setup.gpus // NODE_GPUS} servers: add --nnodes, --node-rank and the first one's address."
@@ -73,6 +75,10 @@ def _checkpoint(model: Model, setup: Setup) -> str:
     return model.source if as_published and model.source else f"{setup.weights.upper()}_CHECKPOINT"
 
 
+def _draft(speculation: Speculation) -> str:
+    return speculation.draft.source or "DRAFT_MODEL" if speculation.draft else "DRAFT_HEAD"
+
+
 def _flags(flags: dict[str, object]) -> list[str]:
     """True gives a bare flag; None and False give none."""
     words = []
@@ -90,7 +96,7 @@ def _flags(flags: dict[str, object]) -> list[str]:
 def _vllm(model: Model, setup: Setup, role: Role) -> list[str]:
     speculative = (speculation := setup.speculation) and {
         "method": "draft_model" if speculation.draft else "eagle3",
-        "model": speculation.draft.source if speculation.draft else "DRAFT_HEAD",
+        "model": _draft(speculation),
         "num_speculative_tokens": speculation.tokens,
     }
     flags: dict[str, object] = {
@@ -129,7 +135,7 @@ def _sglang(model: Model, setup: Setup, role: Role) -> list[str]:
     if speculation := setup.speculation:
         flags |= {
             "speculative-algorithm": "STANDALONE" if speculation.draft else "EAGLE3",
-            "speculative-draft-model-path": speculation.draft.source if speculation.draft else "DRAFT_HEAD",
+            "speculative-draft-model-path": _draft(speculation),
             "speculative-num-steps": speculation.tokens,
             "speculative-eagle-topk": 1,
             "speculative-num-draft-tokens": speculation.tokens + 1,
@@ -148,7 +154,7 @@ def _wattline(model: Model, setup: Setup, _: Role) -> list[str]:
         "max-length": setup.max_length,
         "memory-fraction": setup.memory_fraction,
         "no-prefix-cache": not setup.prefix_cache,
-        "speculate": speculation and speculation.draft and speculation.draft.source,
+        "speculate": speculation and _draft(speculation),
         "draft-tokens": speculation and speculation.tokens,
     }
     return ["wattline", "generate", _checkpoint(model, setup), *_flags(flags)]

@@ -8,10 +8,9 @@ from typing import Any, TypeVar, get_args
 
 from wattline.core.errors import UserError
 from wattline.core.files import convert
-from wattline.passport.store import bundled_name
 from wattline.serving.plan_record import read_plan
 from wattline.serving.prices import Price, owned, rented
-from wattline.serving.question import Current, Gpu
+from wattline.serving.question import Current, Gpu, same_gpu
 
 T = TypeVar("T")
 
@@ -41,7 +40,7 @@ def priced_gpus(
     for flag, texts in (("--price", rents), ("--capital", capitals)):
         for text in texts:
             name, _, amount = text.rpartition("=")
-            owner = next((gpu for gpu in names if _same_gpu(gpu, name)), None) if name else None
+            owner = next((gpu for gpu in names if same_gpu(gpu, name)), None) if name else None
             if name and owner is None:
                 raise UserError(f"{flag} {text!r} names a GPU that is not among the --gpu options")
             if owner in prices:
@@ -49,10 +48,6 @@ def priced_gpus(
             usd = convert(re.sub(r"^\$|,(?=\d{3}(?!\d))", "", amount.strip()), float, f"{flag} {text!r}")
             prices[owner] = rented(usd) if flag == "--price" else owned(usd, years, usd_per_kwh, pue)
     return tuple(Gpu.load(name, prices.get(name, prices.get(None))) for name in dict.fromkeys(names))
-
-
-def _same_gpu(one: str, other: str) -> bool:
-    return (bundled_name(one) or one) == (bundled_name(other) or other)
 
 
 def parse_current(text: str) -> Current:
@@ -65,5 +60,11 @@ def parse_current(text: str) -> Current:
         raise UserError(f"the plan in {text} has no single pool to compare with; describe it, as in replicas=4,tp=2")
     kept = ("engine", "weights", "kv", "tp", "pp", "ep", "max_sequences", "max_step_tokens", "power_limit_w")
     return Current(
-        replicas=best.replicas, spares=best.spares, gpu=best.gpu, **{k: getattr(best.setup, k) for k in kept}
+        replicas=best.replicas,
+        spares=best.spares,
+        gpu=best.gpu,
+        routing=best.routing,
+        speculation=best.setup.speculation,
+        price=best.price,
+        **{key: getattr(best.setup, key) for key in kept},
     )

@@ -10,8 +10,10 @@ from wattline.serving.appraise import appraise, find_cliff, frontier, gpus_as_pr
 from wattline.serving.explain import binding, why_none
 from wattline.serving.launch import launch_lines
 from wattline.serving.plan_record import Option, Plan, SizingWindow, Switch
-from wattline.serving.question import Current, Gpu, Question
+from wattline.serving.prices import rented
+from wattline.serving.question import Current, Gpu, Question, same_gpu
 from wattline.serving.search import Search
+from wattline.serving.setup import check_setup
 from wattline.serving.trials import Layout
 from wattline.workload.traffic_summary import summarize
 
@@ -23,7 +25,8 @@ def make_plan(question: Question, *, curves: bool = False) -> Plan:
     """The best fleet for the question, and the runners-up. `curves` adds the points that a report draws."""
     question, assumed = _with_bounded_wait(question)
     search = Search(question)
-    current = question.current and _current_layout(search, question.current)  # refused, if at all, before the search
+    # It is refused, if at all, before the search.
+    current = _current_layout(search, question.current) if question.current else None
     leaders, bench = search.leaders(), search.bench
     plan = Plan(
         model=question.model,
@@ -56,6 +59,7 @@ def make_plan(question: Question, *, curves: bool = False) -> Plan:
             *plan.warnings,
             *_beyond_cache(question, best),
             *_uncalibrated(question, layout),
+            *_priced_apart(question, current),
             *best.trust.caveats,
         ),
         load_curve=load_curve(bench, layout, cliff) if curves and cliff else (),
@@ -110,14 +114,35 @@ def _beyond_cache(question: Question, best: Option) -> list[str]:
     return []
 
 
+def _searched_gpu(question: Question, current: Current) -> Gpu | None:
+    return next((gpu for gpu in question.gpus if current.gpu is None or same_gpu(current.gpu, gpu.name)), None)
+
+
+def _current_gpu(question: Question, current: Current) -> Gpu:
+    """At its own stated rent; else at today's price for that kind; else at its plan's price, or the default."""
+    gpu = _searched_gpu(question, current)
+    if isinstance(current.price, int | float):
+        return Gpu.load(gpu.name if gpu else str(current.gpu), rented(current.price))
+    return gpu or Gpu.load(str(current.gpu), current.price)
+
+
+def _priced_apart(question: Question, layout: Layout | None) -> list[str]:
+    current = question.current
+    if not (current and layout) or isinstance(current.price, int | float) or _searched_gpu(question, current):
+        return []
+    gpu = layout.shape.gpu
+    basis = gpu.price.basis.replace("set --price", "add price=USD to --current")
+    return [f"today's {gpu.name} is not among the --gpu options, and is taken as {basis}"]
+
+
 def _current_layout(search: Search, current: Current) -> Layout:
     question = search.question
-    gpu = next((gpu for gpu in question.gpus if current.gpu in (None, gpu.name)), None) or Gpu.load(str(current.gpu))
-    setup = search.shaper.base_setup()
+    gpu, setup = _current_gpu(question, current), search.shaper.base_setup()
     if current.engine not in (None, setup.engine):
         setup = replace(setup, engine=current.engine, engine_version="unknown")
     stated = {key: getattr(current, key) for key in ("kv", "tp", "pp", "ep", "max_step_tokens", "power_limit_w")}
-    setup = replace(setup, weights=current.weights or setup.weights, speculation=None, **stated)
+    setup = replace(setup, weights=current.weights or setup.weights, speculation=current.speculation, **stated)
+    check_setup(question.model, setup)
     if current.max_sequences:
         shape = search.shaper.shape(gpu, replace(setup, max_sequences=current.max_sequences))
     else:
@@ -126,7 +151,7 @@ def _current_layout(search: Search, current: Current) -> Layout:
         raise UserError(
             f"--current cannot be right: {question.model.name} does not fit on {gpu.name} with {setup.describe()}"
         )
-    return Layout(shape, current.replicas, routing=question.routing)
+    return Layout(shape, current.replicas, routing=current.routing or question.routing)
 
 
 def _switch(search: Search, layout: Layout, best: Option) -> Switch:

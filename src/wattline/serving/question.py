@@ -1,13 +1,14 @@
 """What a plan is asked for."""
 
 import math
+import os
 from typing import Literal, Self
 
 from msgspec import Struct
 
 from wattline.core.errors import UserError
 from wattline.passport.record import Passport
-from wattline.passport.store import load_passport
+from wattline.passport.store import bundled_name, load_passport
 from wattline.serving.deployment import Deployment, find, subject_of
 from wattline.serving.prices import Price, default_price
 from wattline.serving.routing import Routing
@@ -31,6 +32,11 @@ class Gpu(Struct, frozen=True, eq=False):
         return cls(name, passport, price or default_price(passport.product or passport.name))
 
 
+def same_gpu(one: str, other: str) -> bool:
+    """Whether two names, or two paths, are spellings of one."""
+    return (bundled_name(one) or os.path.realpath(one)) == (bundled_name(other) or os.path.realpath(other))
+
+
 class Current(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The set-up in use today. What is not stated is as the search would have it."""
 
@@ -46,6 +52,9 @@ class Current(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_sequences: int | None = None
     max_step_tokens: int = 8192
     power_limit_w: float | None = None
+    routing: Routing | None = None
+    speculation: Speculation | None = None
+    price: float | Price | None = None  # a rent that is stated, or the price that an earlier plan was made with
 
 
 class Question(Struct, frozen=True, kw_only=True, eq=False):

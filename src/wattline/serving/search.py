@@ -160,6 +160,8 @@ class Search:
         limits = {sequence_limit(share * running) for share in (0.7, 1.0, 1.4)}
         if tally.sequences_full_s:
             limits.add(sequence_limit(2 * setup.max_sequences))
+        # vLLM does not start with fewer tokens in a step than sequences.
+        limits = {limit for limit in limits if limit <= setup.max_step_tokens}
         setups = [replace(setup, max_sequences=limit) for limit in sorted(limits) if not self.question.max_sequences]
         chunks = sorted({self._chunk_within_tpot(failing.shape), 2048, 16384})
         decoding = setup.max_sequences * (1 + (setup.speculation.tokens if setup.speculation else 0))

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from wattline.core.errors import UserError
+from wattline.physics.card import Card
 from wattline.workload.model import KvType, Model, Weights
 
 Engine = Literal["vllm", "sglang", "trtllm", "wattline"]
@@ -67,6 +68,11 @@ def widths(model: Model, engine: Engine, sizes: Iterable[int]) -> list[int]:
     return [tp for tp in sizes if splits(model, tp) and (tp == 1 or engine != "wattline")]
 
 
+def keeps_cache(card: Card, setup: Setup) -> bool:
+    """Whether the engine can keep this type of KV cache on the card. Ours needs FP8 units for an FP8 one."""
+    return setup.engine != "wattline" or setup.kv != "fp8" or "fp8" in card.units
+
+
 def check_setup(model: Model, setup: Setup) -> None:
     """Refuse what the engine cannot run."""
     if setup.engine == "wattline":
@@ -84,8 +90,15 @@ def check_setup(model: Model, setup: Setup) -> None:
 
 
 def _check_own_engine(model: Model, setup: Setup) -> None:
+    draft = setup.speculation.draft if setup.speculation else None
+    models = [model, draft] if draft else [model]
     lacking = {
-        f"dense models with ordinary attention, and {model.name} is not one": not model.is_plain,
+        **{
+            f"dense models built like Llama, and {each.name} is not one": not (
+                each.is_plain and each.gated and each.norms == 2
+            )
+            for each in models
+        },
         f"a replica on one GPU, not on {setup.gpus}": setup.gpus > 1,
         f"bf16, w8a8, fp8 and w4a16 weights, not {setup.weights}": setup.weights in ("mxfp4", "nvfp4"),
         "a draft model (--draft), not a drafting head": bool(setup.speculation and not setup.speculation.draft),

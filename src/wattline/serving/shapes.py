@@ -17,7 +17,7 @@ from wattline.serving.launch import CHECKED_VERSIONS
 from wattline.serving.memory import divide_memory, kv_pool
 from wattline.serving.question import Gpu, Question
 from wattline.serving.replica import Replica
-from wattline.serving.setup import NODE_GPUS, Setup, widths
+from wattline.serving.setup import NODE_GPUS, Setup, check_setup, keeps_cache, widths
 from wattline.serving.step_parts import Floats, Typical
 from wattline.serving.step_table import Table
 from wattline.workload.traffic import Traffic
@@ -73,11 +73,20 @@ class Shaper:
         question, model = self.question, self.question.model
         tps = question.tp or widths(model, question.engine, (1, 2, 4, NODE_GPUS))
         precisions = itertools.product(question.weights or [model.weights], question.kv or ["bf16"])
-        for (weights, kv), gpu, tp in itertools.product(precisions, question.gpus, tps):
-            base = replace(self.base_setup(), weights=weights, kv=kv, tp=tp)
+        bases = [
+            (gpu, replace(self.base_setup(), weights=weights, kv=kv, tp=tp))
+            for (weights, kv), gpu, tp in itertools.product(precisions, question.gpus, tps)
+        ]
+        kept = [(gpu, base) for gpu, base in bases if keeps_cache(gpu.passport.card, base)]
+        if not kept:
+            raise UserError(f"{question.gpus[0].name} has no FP8, which Wattline's engine needs for --kv fp8")
+        for gpu, base in kept:
             eps = self._expert_groups(base)
             for pp, ep, limit_w in itertools.product(self._stages(gpu, base), eps, self._power_limits(gpu)):
-                yield gpu, replace(base, pp=pp, ep=ep, power_limit_w=limit_w)
+                setup = replace(base, pp=pp, ep=ep, power_limit_w=limit_w)
+                if setup.engine == "wattline":  # or one that it cannot run would be said only to lack memory
+                    check_setup(model, setup)
+                yield gpu, setup
 
     def base_setup(self) -> Setup:
         question = self.question

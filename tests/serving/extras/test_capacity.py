@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -92,3 +93,15 @@ def test_a_lower_limit_never_gets_more_from_a_card_that_heat_holds_back():
     offer = Offer(replace(H100, card=replace(H100.card, die=die)), MODEL, "batch")
     rates = [offer.deliver(3600, limit_w).tokens_per_s for limit_w in (380, 410, 500, 700)]
     assert max(rates) < 1.02 * rates[-1]
+
+
+def test_cards_of_one_name_in_two_racks_are_told_apart(tmp_path):
+    for rack, passport in (("r1", H100), ("r2", H200)):
+        save_passport(tmp_path / rack / "gpu0/passport.json", passport)
+    passports, _ = read_fleet([tmp_path / "r1", tmp_path / "r2"])
+    assert passports == {f"{tmp_path}/r1/gpu0": H100, f"{tmp_path}/r2/gpu0": H200}
+
+
+def test_a_stale_passport_is_named():
+    stale = Path(__file__).parents[2] / "samples" / "passport-v1-in-service.json"
+    assert plan_capacity([stale], MODEL).notes[0].endswith(f"again: {stale}")

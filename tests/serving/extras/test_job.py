@@ -1,5 +1,6 @@
 import pytest
 
+from wattline.core.quantities import parse_duration_s
 from wattline.passport.predict import predict_step
 from wattline.passport.store import load_passport
 from wattline.serving.build import build_replica
@@ -103,3 +104,9 @@ def test_bad_jobs(wattline, options, message):
     done = wattline("job", "llama-3.1-8b", *options.split())
     assert done.status == 2
     assert message in done.err
+
+
+def test_the_deadline_that_is_suggested_is_met_at_the_confidence_asked_for():
+    note = plan(BATCH, gpus=8, deadline_s=60.0, confidence=0.995).notes[-1]
+    allowed_s = parse_duration_s(note.partition("allow ")[2].partition(",")[0], "the deadline")
+    assert plan(BATCH, gpus=8, deadline_s=allowed_s, confidence=0.995).best

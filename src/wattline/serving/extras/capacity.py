@@ -223,7 +223,9 @@ def _sum(estimates: Sequence[Estimate]) -> Estimate:
 def _notes(members: Sequence[_Member], cards: Sequence[CardCapacity]) -> tuple[str, ...]:
     passports = [member.passport for member in members]
     limited = [card.power_limit_w not in (None, p.card.power_limit_w) for card, p in zip(cards, passports, strict=True)]
+    stale = ", ".join(member.name for member in members if member.passport.stale)
     notes = {
+        f"these cards have drifted from their passports, so run `wattline assess` on them again: {stale}": bool(stale),
         "speed under a lowered power limit is extrapolated: no card was measured at one": any(limited),
         "thermal throttling is extrapolated from the thermal lags, and was not checked on a hot card": any(
             card.throttles_after_s is not None for card in cards

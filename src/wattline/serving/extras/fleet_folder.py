@@ -1,5 +1,6 @@
 """The passports of a fleet, from the folders that hold them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,7 +20,12 @@ def read_fleet(
     A place is a folder, searched at any depth, or one GPU. Of several passports of one card, the newest counts.
     Given `unreadable`, a damaged passport goes there, with the reason, and the rest are still read.
     """
-    found = [entry for place in places for entry in _passports_at(place, unreadable)]
+    each = [(str(place), entry) for place in places for entry in _passports_at(place, unreadable)]
+    holders = Counter(name for _, name in {(place, name) for place, (name, _, _) in each})
+    found = [  # two racks may both have a gpu0
+        (Path(place, name).as_posix() if holders[name] > 1 and name != place else name, passport, is_file)
+        for place, (name, passport, is_file) in each
+    ]
     cards: dict[object, tuple[str, Passport]] = {}
     notes = []
     for number, (name, passport, is_file) in sorted(enumerate(found), key=lambda entry: _taken(entry[1][1])):
@@ -28,9 +34,10 @@ def read_fleet(
             notes.append(f"{cards[card][0]} and {name} are the same card, so only {name} counts")
         cards[card] = (name, passport)
     fleet: dict[str, Passport] = {}
+    copies = Counter[str]()
     for name, passport in sorted(cards.values(), key=lambda card: card[0]):
-        copies = sum(known.partition(" #")[0] == name for known in fleet)
-        fleet[f"{name} #{copies + 1}" if copies else name] = passport
+        copies[name] += 1
+        fleet[f"{name} #{copies[name]}" if copies[name] > 1 else name] = passport
     return fleet, notes
 
 

@@ -47,6 +47,7 @@ class Run(Struct, frozen=True, kw_only=True):
     energy_kwh: Estimate
     usd: Estimate
     on_time: float  # the chance of meeting the deadline
+    sure_by_s: float  # the shortest deadline that it meets with the confidence asked for
     checkpoint_every_s: float | None
     preemptions: float  # expected
     price: str
@@ -79,12 +80,12 @@ def plan_job(job: Inference | Training, model: Model, gpus: Sequence[Gpu], terms
             if on_time := [run for run in tried if run.on_time >= terms.confidence]:
                 runs.append(min(on_time, key=lambda run: run.usd.value))
             elif tried:
-                runs.append(min(tried, key=lambda run: run.time_s.high))
+                runs.append(min(tried, key=lambda run: run.sure_by_s))
             else:
                 notes.append(f"on preemptible {gpu.name} the job would hardly ever reach a checkpoint")
     if not runs:
         raise UserError(notes[0])
-    runs.sort(key=lambda run: (False, run.usd.value) if run.on_time >= terms.confidence else (True, run.time_s.high))
+    runs.sort(key=lambda run: (False, run.usd.value) if run.on_time >= terms.confidence else (True, run.sure_by_s))
     best = runs[0] if runs[0].on_time >= terms.confidence else None
     if best is None:
         notes.append(_what_would_do(runs[0], terms, counts[-1]))
@@ -139,6 +140,7 @@ def _run(way: Layout, gpu: Gpu, terms: Terms, rental: Preemptible | None) -> Run
         energy_kwh=_estimate(joules / 3.6e6, way.basis),
         usd=_estimate(usd, way.basis),
         on_time=float(np.mean(time_s[1:] <= (terms.deadline_s or math.inf))),
+        sure_by_s=float(np.quantile(time_s[1:], terms.confidence, method="higher")),
         checkpoint_every_s=every_s,
         preemptions=preemptions,
         price=price.basis,
@@ -153,10 +155,8 @@ def _estimate(values: Array, basis: Basis) -> Estimate:
 
 def _what_would_do(fastest: Run, terms: Terms, most: int) -> str:
     remedy = "more GPUs" if fastest.gpus > 0.85 * most else "use a faster GPU: more of these do not help"
-    return (
-        f"nothing meets the deadline with {terms.confidence:.0%} confidence: "
-        f"allow {format_duration(fastest.time_s.high)}, or {remedy}"
-    )
+    enough = format_duration(1.005 * fastest.sure_by_s)  # so that rounding to three digits never makes it too short
+    return f"nothing meets the deadline with {100 * terms.confidence:g}% confidence: allow {enough}, or {remedy}"
 
 
 def _check(job: Inference | Training, terms: Terms) -> None:

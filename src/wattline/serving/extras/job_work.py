@@ -72,8 +72,9 @@ def layouts(job: Inference | Training, model: Model, passport: Passport, counts:
     if found:
         return found
     if isinstance(job, Inference):
-        widest = max(tp for tp in _WIDTHS if any(gpus % tp == 0 for gpus in counts))
-        more = f"a multiple of {2 * widest} GPUs, " * (widest < NODE_GPUS)
+        possible = widths(model, job.engine, _WIDTHS)
+        widest = max(tp for tp in possible if any(gpus % tp == 0 for gpus in counts))
+        more = f"a multiple of {2 * widest} GPUs, " * (2 * widest in possible)
         raise UserError(
             f"a replica of {model.name} does not fit on {widest} of {passport.name}; "
             f"use {more}narrower --weights, or a GPU with more memory"
