@@ -113,3 +113,47 @@ def test_a_server_with_a_gpu_fewer_than_its_like():
     slots = [(f"n{host}", index) for host in range(5) for index in range(4) if (host, index) != (3, 1)]
     result = judged(*(card(np.ones(1), host=host, index=index, start_s=START_S) for host, index in slots))
     assert alarms(result) == {("n3", "gpu_missing", "server")}
+
+
+FELL_OFF = "kernel: NVRM: Xid (PCI:0000:3b:00): 79, pid=7, GPU has fallen off the bus.\n"
+BOOTED = "kernel: Linux version 6.8.0\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "health"),
+    [
+        (f"Jan 10 10:00:00 n1 {FELL_OFF}Jan 10 10:05:00 n1 {BOOTED}", "unknown"),
+        (f"Jan 10 10:00:00 n1 {FELL_OFF}Jan 10 10:05:00 localhost {BOOTED}", "unknown"),
+        (f"Jan 10 10:00:00 n1 {FELL_OFF}-- Boot 1a2b --\n", "unknown"),
+        (f"Dec 31 23:58:00 n1 {FELL_OFF}Jan  1 00:05:00 n1 {BOOTED}", "unknown"),
+        (f"Jan 10 10:00:00 n1 {FELL_OFF}Jan 10 10:05:00 n2 {BOOTED}", "fail"),  # another host's boot
+        (f"Jan 10 10:00:00 n1 {FELL_OFF}Jan 10 09:00:00 n1 {BOOTED}", "fail"),  # newest first
+        (f"Jan 10 10:05:00 n1 {BOOTED}Jan 10 10:00:00 n1 {FELL_OFF}", "unknown"),
+        ("Jan 10 09:00:00 n1 systemd[1]: Started a session.\n" * 2000 + f"Jan 10 10:00:00 n1 {FELL_OFF}", "fail"),
+    ],
+    ids=range(8),
+)
+def test_only_a_later_boot_of_its_own_host_makes_an_xid_past(tmp_path, text, health):
+    (gpu,) = diagnose(read(tmp_path, text)).gpus
+    assert (gpu.health, kinds(gpu)) == (health, ["xid"])
+
+
+def test_an_xid_is_laid_on_the_host_that_logged_it(tmp_path):
+    def healths(*texts):
+        return {gpu.label: gpu.health for gpu in diagnose(read(tmp_path, *texts)).gpus}
+
+    first, second = (f"Jan 10 10:00:00 {host} {FELL_OFF}" for host in ("n1", "n2"))
+    assert healths(first, second) == {"n1 GPU 0000:3b:00": "fail", "n2 GPU 0000:3b:00": "fail"}
+    header, rows = "host,gpu,bus_id,temp_c\n", [f"n{n}.example.org,0,0000:3b:00.0,50\n" for n in (1, 2)]
+    assert healths(header + "".join(rows), second) == {
+        "n1.example.org GPU 0": "unknown",
+        "n2.example.org GPU 0": "fail",
+    }
+    central = f"Jan 10 09:00:00 n1 {BOOTED}{second}"
+    assert healths(header + rows[0], central) == {"n1.example.org GPU 0": "unknown", "n2 GPU 0000:3b:00": "fail"}
+    assert healths(header + "10.0.0.7,0,0000:3b:00.0,50\n", first) == {"10.0.0.7 GPU 0": "fail"}
+
+
+def test_a_nonfatal_link_error_does_not_hide_a_fatal_one(tmp_path):
+    text = "".join(f"NVRM: Xid (PCI:0000:3b:00): 149, NETIR_LINK_EVT {how} XC0\n" for how in ("Fatal", "Nonfatal"))
+    assert diagnose(read(tmp_path, text)).health == "fail"

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from made_logs import bursts, card, log_of
@@ -107,3 +109,8 @@ def test_a_real_warm_up(shared):
     (gpu,) = read_logs([shared / "telemetry/smi_csv/h100pcie_warmup.csv"]).gpus
     minute, later = np.searchsorted(gpu.series.time_s - gpu.series.time_s[0], [60, 230])
     assert forecast_log(first(gpu, minute), 170).temp_c[-1] == pytest.approx(gpu.series["temp_c"][later], abs=3)
+
+
+def test_a_forecast_from_a_stale_passport_says_so():
+    stale = load_passport(Path(__file__).parents[1] / "samples" / "passport-v1-in-service.json")
+    assert any("has drifted" in note for note in forecast_watts(stale, 300, 60).notes)

@@ -78,3 +78,11 @@ def test_titans_batches_and_cages_on_cards_left_out(shared):
         unseen = ~fitted & (batch == 1) & (cage == number) & (lives.age > 2)
         seen = ecdf(CensoredData.right_censored(lives.age[unseen], ~lives.failed[unseen])).sf.evaluate(4)
         assert group.surviving.value == pytest.approx(seen, abs=0.03)
+
+
+def test_a_stray_spelling_is_no_level_of_its_own(tmp_path):
+    rows = [f"{'old' if n % 2 else 'new'},{1 + n % 7},{n % 3 == 0}" for n in range(40)]
+    (tmp_path / "cards.csv").write_text("\n".join(["batch,years,dead", "Old,2,false", "new.,2,false", *rows, ""]))
+    lives = read_lifetimes(tmp_path / "cards.csv", by=["batch"])
+    assert lives.factors["batch"][0] == ["new", "old"]
+    assert "'Old' as 'old'" in lives.notes[0]

@@ -202,6 +202,7 @@ def _forecast(passport: Passport, plan: _Plan, choice: Choice) -> Forecast:
         == "datasheet",
         f"The cooling is that of the server where the passport was made, with the coolant at {coolant_c:.0f} °C "
         "(what the die would read at no power, a few degrees above the inlet).": basis != "datasheet",
+        "This card has drifted from its passport: run `wattline assess` on it again.": bool(passport.stale),
         "The memory's share of the power was not given, so a usual one is assumed.": bool(
             np.any(plan.mem_doubt_w) and not np.any(plan.doubt_w)
         ),

@@ -5,6 +5,8 @@ The effect of each factor is a hazard ratio from Cox's model.
 """
 
 import math
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -99,16 +101,25 @@ def read_lifetimes(path: Path, age: str | None = None, event: str | None = None,
         raise UserError(
             f"{path} has {whole.sum()} usable cards; a survival curve needs a fleet, of at least {LEAST_CARDS}"
         )
-    factors = {}
-    for name, cell in cells.items():
-        levels, places = np.unique(cell[whole], return_inverse=True)
-        factors[name] = (levels.tolist(), places)
+    factors = {name: _levels(name, cell[whole].tolist(), table.warnings) for name, cell in cells.items()}
     unit = next(
         (word for word in (ages.unit.lower(), *ages.words) if word in ("years", "months", "days", "hours")),
         ages.unit or ages.name,
     )
     notes = table.warnings + [f"{(~whole).sum():,} rows with an empty cell were left out."] * (not whole.all())
     return Lifetimes(values[whole], np.isin(words[whole], list(_FAILED)), factors, unit, notes)
+
+
+def _levels(factor: str, cells: list[str], notes: list[str]) -> tuple[list[str], Index]:
+    """A stray capital makes no level of its own, against which all the others might then be measured."""
+    usual: dict[str, str] = {}
+    meant = {}
+    for cell, _ in Counter(cells).most_common():
+        meant[cell] = usual.setdefault(unicodedata.normalize("NFKC", cell).casefold().rstrip("."), cell)
+    if strays := [f"{cell!r} as {level!r}" for cell, level in meant.items() if cell != level]:
+        notes.append(f"In {factor}, spellings were taken as one level: {', '.join(strays[:5])}.")
+    levels, places = np.unique([meant[cell] for cell in cells], return_inverse=True)
+    return levels.tolist(), places
 
 
 def survival(lives: Lifetimes, age: float = 0.0, horizon: float | None = None) -> Survival:

@@ -98,16 +98,26 @@ def _meaning(xid: XidEvent) -> tuple[str, _Response]:
     return meaning, response
 
 
+def _gravity(xid: XidEvent) -> int:
+    return _ORDER.index(_meaning(xid)[1].severity)
+
+
+def _deciding(events: list[XidEvent]) -> XidEvent:
+    """Of one code's events, the last of the gravest. A recovery action is replaced by the next."""
+    return events[-1] if events[0].code == 154 else max(reversed(events), key=_gravity)
+
+
 def _finding(xids: list[XidEvent], gpu: GpuLog) -> Finding:
     by_code: dict[int, list[XidEvent]] = {}
     for xid in sorted(xids, key=lambda xid: (xid.code in _FOLLOWERS, xid.time_s or 0)):
         by_code.setdefault(xid.code, []).append(xid)
     lines = [
-        f"{code} ({_meaning(events[-1])[0]}){f' {len(events)} times' if events[1:] else ''}{_when(events[0], gpu)}"
+        f"{code} ({_meaning(_deciding(events))[0]}){f' {len(events)} times' if events[1:] else ''}"
+        + _when(events[0], gpu)
         for code, events in by_code.items()
     ]
     # The gravest decides what to do; of equally grave ones, the first is the cause.
-    cause = max((events[-1] for events in by_code.values()), key=lambda xid: _ORDER.index(_meaning(xid)[1].severity))
+    cause = max(map(_deciding, by_code.values()), key=_gravity)
     meaning, response = _meaning(cause)
     changes = response._asdict() | {"title": f"Xid {cause.code}: {meaning}"}
     if response.place == "workload":

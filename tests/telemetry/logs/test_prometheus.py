@@ -72,6 +72,13 @@ def test_a_bad_answer_names_its_cause_and_never_the_password(body, status, cause
     assert "hunter2" not in str(refusal.value)
 
 
+@pytest.mark.parametrize("form", ["ops:hunter2@{}", "http://ops:h@hunter2@{}", "http://{}/?token=hunter2"])
+def test_an_odd_address_keeps_its_secret(form):
+    with serving("Unauthorized", 401) as (address, _), pytest.raises(UserError) as refusal:
+        fetch_range(form.format(address), 60)
+    assert "hunter2" not in str(refusal.value)
+
+
 def test_the_range_that_the_command_asks_for(wattline):
     with serving(json.dumps(ANSWER)) as (address, forms):
         wattline("diagnose", "--prometheus", f"http://{address}", "--last", "6h", "--until", "2026-01-01T02:00+02:00")

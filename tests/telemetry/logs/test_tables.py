@@ -1,11 +1,13 @@
 import gzip
 import re
+import shutil
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from made_logs import START_S, bursts, card, read, smi_csv
+from recordings import SHORT
 
 from wattline.core.errors import UserError
 from wattline.diagnose.verdict import diagnose
@@ -229,3 +231,25 @@ def test_a_damaged_log_is_read_or_refused(tmp_path, start, length, filler):
         return
     assert result.health in ("unknown", "ok", "warn", "fail")
     assert all(gpu.peak_temp_c is None or gpu.peak_temp_c <= 150 for gpu in result.gpus)
+
+
+def test_cards_that_share_an_index_stay_apart(tmp_path):
+    rows = "".join(f"{t},0,GPU-aaaa,50\n{t},0,GPU-bbbb,85\n" for t in range(5))
+    log = read(tmp_path, f"time_s,index,uuid,temp_c\n{rows}5,0,[N/A],51\n")
+    assert {gpu.uuid: gpu.peaks["temp_c"] for gpu in log.gpus} == {"GPU-aaaa": 51, "GPU-bbbb": 85}
+    titles = ",".join(f'"DCGM_FI_DEV_GPU_TEMP{{gpu=""0"",instance=""{host}:9400""}}"' for host in "ab")
+    log = read(tmp_path, f"time_s,{titles}\n0,50,85\n1,50,85\n")
+    assert {gpu.label: gpu.peaks["temp_c"] for gpu in log.gpus} == {"a GPU 0": 50, "b GPU 0": 85}
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_a_kernel_log_beside_a_telemetry_csv_is_read(tmp_path, recorded):
+    if recorded:
+        shutil.copytree(SHORT, tmp_path, dirs_exist_ok=True)
+    else:
+        (tmp_path / "telemetry.csv").write_text("when,temp\n0,50\n1,51\n")
+    (tmp_path / "dmesg.txt").write_text("NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus.\n")
+    log = reader.read_logs([tmp_path])
+    assert [xid.code for gpu in log.gpus for xid in gpu.xids] == [79]
+    assert any("temp_c" in gpu.series for gpu in log.gpus)
+    assert not any(note.startswith("Skipped") for note in log.notes)

@@ -17,6 +17,7 @@ def join_logs(logs: list[Log], utc_offset_s: float | None = None) -> Log:
     gpus = [gpu for log in logs for gpu in log.gpus]
     servers = [server for log in logs for server in log.servers]
     parts: list[GpuLog | ServerLog] = [*gpus, *servers]
+    _place_kernel_logs(parts)
     hosts = {part.host for part in parts if part.host}
     for part in parts:
         part.host = part.host or (next(iter(hosts)) if len(hosts) == 1 else None)
@@ -34,6 +35,28 @@ def join_logs(logs: list[Log], utc_offset_s: float | None = None) -> Log:
     ]
     end_s = max((log.end_s for log in logs if log.end_s), default=None)
     return Log(cards, machines, list(dict.fromkeys(notes)), end_s)
+
+
+def _place_kernel_logs(parts: list[GpuLog | ServerLog]) -> None:
+    """Give a kernel log's parts the host that another file names, or its own name for it where there are several."""
+    named = {part.host for part in parts if part.host and part.host != part.logged_by}
+    logged = {part.logged_by for part in parts if part.logged_by}
+    spelled: dict[str, str] = {}
+    for name in sorted(logged):
+        same = _same_hosts(name, named) or _same_hosts(name, set(spelled.values()))
+        spelled[name] = same[0] if len(same) == 1 else name
+    several = len(named) > 1 or len(set(spelled.values())) > 1
+    for part in parts:
+        if part.logged_by and (part.host == part.logged_by or (several and not part.host)):
+            part.host = spelled[part.logged_by]
+
+
+def _same_hosts(name: str, hosts: set[str]) -> list[str]:
+    """The name itself, or else its spellings with more or less of a domain."""
+    own = f"{name.lower()}."
+    return [host for host in hosts if host == name] or [
+        host for host in hosts if own.startswith(other := f"{host.lower()}.") or other.startswith(own)
+    ]
 
 
 def _in_utc(xid: XidEvent, offset_s: float | None) -> XidEvent:

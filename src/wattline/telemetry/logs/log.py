@@ -106,6 +106,7 @@ class GpuLog(Struct, kw_only=True):
     peaks: dict[str, float] = {}  # over every file, including rows that a join leaves out
     xids: list[XidEvent] = []
     nvlinks: dict[int, NvLink] = {}
+    logged_by: str | None = None  # the host as syslog names it, which other tools may spell in another way
     sources: list[str] = []
 
     @property
@@ -151,6 +152,7 @@ class ServerLog(Struct, kw_only=True):
     topology: dict[int, dict[int, str]] = {}  # the path from each GPU to each other: NV18, PIX, SYS and so on
     mismatches: list[str] = []  # lines that say the driver and a library do not match
     toolkit: str | None = None  # the CUDA version that a program was built with
+    logged_by: str | None = None  # as a GPU's
     sources: list[str] = []
 
 

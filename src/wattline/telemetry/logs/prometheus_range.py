@@ -47,7 +47,7 @@ def query_range(url: str, names: str, last_s: float, end_s: float, match: tuple[
     selector = "{" + ",".join([f'__name__=~"{names}"', *map(_matcher, match)]) + "}"
     # A bare selector repeats a dead exporter's last values for five minutes; a window of two steps does not.
     query = {"query": f"last_over_time({selector}[{max(2 * step_s, 60)}s])", "step": str(step_s)}
-    where = re.sub(r"//[^/@]*@", "//", url)  # a password in the address stays out of messages and reports
+    where = _shown(url)
     data = parse_json(_post(url, where, query | {"start": f"{end_s - last_s:.3f}", "end": f"{end_s:.3f}"}), where)
     if not is_answer(data):
         raise UserError(f"{where} did not answer as Prometheus does: {str(data)[:200]}")
@@ -72,6 +72,17 @@ def fetch_range(url: str, last_s: float, until_s: float | None = None, match: tu
     return log
 
 
+def _shown(url: str) -> str:
+    """The address without its user and password. A malformed one is not repeated, as it may hold them anywhere."""
+    parts = re.fullmatch(r"(https?://)(?:[^/?#]*@)?((?:[^/?#@:]+|\[[^/@]*\])(?::\d*)?(?:/[^?#@]*)?)", url)
+    if not parts:
+        raise UserError(
+            "what was given for Prometheus is not an address; write it as http://prometheus:9090, "
+            "with any / ? or # in a password as %2F, %3F or %23"
+        )
+    return parts[1] + parts[2]
+
+
 def _matcher(text: str) -> str:
     parts = _MATCHER.fullmatch(text)
     if not parts:
@@ -84,8 +95,6 @@ def _matcher(text: str) -> str:
 def _post(url: str, where: str, form: dict[str, str]) -> str:
     import httpx
 
-    if not re.match(r"https?://[^/]", url):
-        raise UserError(f"{where!r} is not an address; write it as http://prometheus:9090")
     body = bytearray()
     try:
         with httpx.stream("POST", f"{url.rstrip('/')}/api/v1/query_range", data=form, timeout=120) as response:

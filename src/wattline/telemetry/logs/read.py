@@ -33,12 +33,17 @@ from wattline.telemetry.logs.log import GpuLog, Log, Reading, ServerLog
 from wattline.telemetry.logs.metrics import read_scrapes
 from wattline.telemetry.logs.own import read_recorded
 from wattline.telemetry.logs.table import read_tables
+from wattline.telemetry.reader import FILES
 
 TABLE_LIMIT_MIB, TEXT_LIMIT_MIB, MOST_FILES = 4096, 256, 5000
 PART_CHARS = 8 * MIB  # a long table is read in parts, so that only its numbers are ever held whole
 _HEAD_CHARS = 2**16
 _MARKUP = re.compile(r"(?m)\x1b\[[\d;]*m|^```\w*$")  # a terminal's colours, and the fence of a pasted block
 _SMI_HEADER = re.compile(r"(temperature|utilization)\.gpu|power\.draw|memory\.used")
+# What Wattline itself writes in and beside a recording, and hidden files.
+_RECORDED = re.compile(
+    "|".join([*map(re.escape, FILES), r"bmc\.csv|dmon\.txt|nvidia-smi(\.csv|-q\.xml)|passport.*\.json|.*\.html|\..*"])
+)
 _Reader = Callable[[str, str, Reading], Log]
 
 
@@ -68,21 +73,32 @@ def _from(log: Log, path: Path) -> Log:
     return log
 
 
+def _is_recording(folder: Path) -> bool:
+    """A telemetry.csv with none of a recording's other files may be anyone's table."""
+    others = {*FILES, "nvidia-smi-q.xml"} - {"telemetry.csv"}
+    if (folder / "telemetry.csv").exists() and any((folder / name).exists() for name in others):
+        return True
+    return any(any(folder.glob(f"{inside}/telemetry.csv")) for inside in ("gpu*", "recording", "recording/gpu*"))
+
+
+def _read_or_skip(file: Path, reading: Reading) -> Log:
+    try:
+        return read_file(file, reading)
+    except UserError as error:
+        return Log(notes=[f"Skipped: {error}"])
+
+
 def _read_folder(folder: Path, reading: Reading) -> list[Log]:
-    if any(any(folder.glob(f"{inside}telemetry.csv")) for inside in ("", "gpu*/", "recording/", "recording/gpu*/")):
-        return [_from(read_recorded(folder), folder)]
+    if _is_recording(folder):
+        beside = (file for file in sorted(folder.iterdir()) if file.is_file() and not _RECORDED.fullmatch(file.name))
+        return [_from(read_recorded(folder), folder), *(_read_or_skip(file, reading) for file in beside)]
     files: list[Path] = []
     for place, subfolders, names in os.walk(folder):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         files += [file for name in sorted(names) if (file := Path(place, name)).is_file() and name[0] != "."]
         if len(files) > MOST_FILES:
             raise UserError(f"{folder} holds more than {MOST_FILES:,} files; name the logs themselves")
-    logs = []
-    for file in files:
-        try:
-            logs.append(read_file(file, reading))
-        except UserError as error:
-            logs.append(Log(notes=[f"Skipped: {error}"]))
+    logs = [_read_or_skip(file, reading) for file in files]
     if not any(log.gpus or log.servers for log in logs):
         raise UserError(f"{folder} holds no log that Wattline reads" + (f". {logs[0].notes[0]}" if logs else ""))
     return logs
@@ -139,6 +155,7 @@ def _text_reader(head: str) -> _Reader | None:
         (topo.is_topo(head), topo.read_topo),
         (ipmi.is_ipmi(head), ipmi.read_ipmi),
         (looks_like_scrape(head), read_scrapes),
+        (kernel_log.is_syslog(head) and not _SMI_HEADER.search(head), kernel_log.read_kernel_log),
     )
     return next((reader for fits, reader in tests if fits), None)
 

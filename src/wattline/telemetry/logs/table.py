@@ -68,7 +68,11 @@ def read_tables(tables: Iterable[Table], where: str, reading: Reading) -> Log:
             long += _long_metrics(table, name, table.numbers(value), np.nan_to_num(time_s))
         else:
             for labels, series in _wide_series(table, time_s, clock):
-                cards.setdefault(_key(labels), (labels, []))[1].append(series)
+                key = _key(labels)
+                if key in cards and _other_card(cards[key][0], labels):
+                    key += (labels["UUID"].lower(),)
+                    notes["shared"] = f"{where}: cards with other UUIDs share an index; add a host column to name them"
+                cards.setdefault(key, (labels, []))[1].append(series)
         for warning in table.warnings:  # every part of a long log may have the same fault, at other rows
             notes.setdefault(re.sub(r"'.*'|[\d,]+", "", warning), warning)
     log = metrics.log_of(long, clock, where) if not cards else Log()
@@ -134,7 +138,7 @@ def _wide_series(table: Table, time_s: Array, clock: Clock) -> Iterable[tuple[di
     groups = _label_groups(table)
     titled: dict[object, list[_Source]] = {}
     for source in sources:
-        titled.setdefault(_key(source.labels), []).append(source)
+        titled.setdefault((_key(source.labels), source.labels.get("UUID")), []).append(source)
     for own in titled.values():
         readings = gather([(source.field, _values(table, source)) for source in own])
         if (silent := np.isnan(np.fmax.reduce([readings[name] for name in _VITAL if name in readings] or [0.0]))).any():
@@ -219,7 +223,13 @@ def _label(label: str, cell: str) -> str:
 
 def _key(labels: dict[str, str]) -> tuple[str, ...]:
     marks = [labels.get(label, "") for label in (*_MARKS, "modelName")]
-    return labels.get("Hostname", ""), next(filter(None, marks), "")
+    return dcgm.host_of(labels) or "", next(filter(None, marks), "")
+
+
+def _other_card(ours: dict[str, str], theirs: dict[str, str]) -> bool:
+    """Cards of unnamed servers, or a card and its replacement, share an index. A UUID may be missing or cut short."""
+    one, other = (labels.get("UUID", "").lower() for labels in (ours, theirs))
+    return not (one.startswith(other) or other.startswith(one))
 
 
 def _long_metrics(table: Table, name: Column, values: Array, time_s: Array) -> list[metrics.Metric]:
