@@ -142,6 +142,18 @@ def test_a_damaged_passport_is_one_missing_card_though_a_run_or_an_inventory_kno
     assert [each.what for each in review_fleet(tmp_path).missing] == ["node1/gpu0"]
 
 
+@pytest.mark.parametrize("placed", [True, False])
+@pytest.mark.parametrize("damaged", [True, False])
+def test_a_card_that_is_listed_by_its_uuid_is_missed_once(tmp_path, placed, damaged):
+    write_fleet(tmp_path, 2, 3)
+    for path in (tmp_path / f"node1/gpu{index}/passport.json" for index in (0, 2)):
+        path.write_text("{") if damaged else path.unlink()
+    places = [(node, index) for node in ("node0", "node1") for index in range(3)]
+    inventory = [Wanted(f"GPU-{node}-{index}", node=node if placed else None) for node, index in places]
+    assert review_fleet(tmp_path, inventory=inventory).counts["missing"] == 2
+    assert review_fleet(tmp_path, inventory=[*inventory, Wanted("GPU-gone")]).counts["missing"] == 3
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from wattline.core.errors import UserError
 from wattline.core.files import read_text
@@ -38,6 +39,7 @@ class Missing(Struct, frozen=True):
     what: str
     reason: str
     cards: int | None = None  # None where nothing says how many the node has
+    also_listed: int = 0  # of these, how many can be cards that other entries give by serial or UUID
 
 
 def read_inventory(path: Path) -> list[Wanted]:
@@ -136,7 +138,8 @@ def find_missing(
         node: count or max((p.conditions.gpu_count for p in cards if p.conditions), default=1)
         for node, cards in nodes.items()
     }
-    missing = [*unreadable, *_left_by_run(run, nodes, marks, {each.what for each in unreadable})]
+    missing = list(_left_by_run(run, nodes, marks, {each.what for each in unreadable}))
+    listed: Counter[str | None] = Counter()  # by node, the inventory's cards that are absent
     told = {
         _key(mark) for node in (run.nodes.values() if run else ()) for c in node.cards for mark in (c.uuid, c.serial)
     }
@@ -147,6 +150,7 @@ def find_missing(
             continue
         if entry.is_card:
             missing.append(Missing(place or entry.node, entry.name, "in the inventory, with no passport", 1))
+            listed[place or entry.node] += 1
         elif place is None:
             missing.append(Missing(name, "every card", "in the inventory, with no passport", entry.gpus or count))
         elif entry.gpus and place in wanted:
@@ -154,10 +158,23 @@ def find_missing(
     named: Counter[str | None] = Counter()
     for each in missing:
         named[each.node] += each.cards or 0
+
+    def matched(nameless: Missing, *places: str | None) -> Missing:
+        """A card with no name is taken for a listed one from these places, while any is left."""
+        for place in places:
+            taken = min((nameless.cards or 0) - nameless.also_listed, listed[place])
+            listed[place] -= taken
+            nameless = replace(nameless, also_listed=nameless.also_listed + taken)
+        return nameless
+
+    for each in unreadable:
+        each = matched(each, each.node)
+        named[each.node] += (each.cards or 0) - each.also_listed
+        missing.append(matched(each, None))
     for node, cards in nodes.items():
         if (short := wanted[node] - len(cards) - named[node]) > 0:
             reason = f"the node should have {wanted[node]}, and has passports for {len(cards)}"
-            missing.append(Missing(node, f"{short} card{'s' * (short > 1)}", reason, short))
+            missing.append(matched(Missing(node, f"{short} card{'s' * (short > 1)}", reason, short), None))
     return sorted(missing, key=lambda each: each.node or "")
 
 

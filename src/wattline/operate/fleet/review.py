@@ -125,7 +125,7 @@ def review_fleet(
         folder=folder,
         accepted=0 < counts["pass"] == len(cards) and not missing and not any(each.failure for each in links),
         reference=criteria.reference if criteria else None,
-        counts=counts | {"missing": sum(1 if each.cards is None else each.cards for each in missing)},
+        counts=counts | {"missing": sum(1 if m.cards is None else m.cards - m.also_listed for m in missing)},
         products=products,
         cards=cards,
         outliers=outliers,
