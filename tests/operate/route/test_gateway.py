@@ -400,3 +400,11 @@ async def test_an_answer_that_outlasts_the_wait_is_cut_at_its_end(monkeypatch):
             asking = asyncio.create_task(client.stream(CHAT, chat()))
             await until(lambda: gateway.backends[0].ledger.flights and not gateway.backends[0].ledger.waiting_tokens())
         assert ((await asking).outcome, gateway.dispatcher.metrics.requests["cancelled"]) == ("cut", 1)
+
+
+@on_a_loop
+async def test_an_address_that_is_no_api_draws_no_request(caplog):
+    async with site({}) as s, gateway_before(f"{s.servers[0].root}/other", s.servers[0].url) as gateway:
+        await until(lambda: all(each.probed.is_set() for each in gateway.backends))
+        assert [each.up for each in gateway.backends] == [False, True]
+    assert "is no OpenAI-compatible API" in caplog.text

@@ -65,6 +65,12 @@ class Backend:
                     status, page = await client.get("/health", base=client.root, timeout_s=_PROBE_S)
                 elif status:
                     status = 200
+                if not self.up and 0 < status < 500 and (await client.get("/models", timeout_s=_PROBE_S))[0] == 404:
+                    # Another service, or a wrong path. It would refuse at once, look idle, and draw every request.
+                    status, page = (
+                        0,
+                        f"it has no {self.url}/models, so it is no OpenAI-compatible API; check the address",
+                    )
                 self._probed(status, page)
                 await asyncio.sleep(interval_s)
 
