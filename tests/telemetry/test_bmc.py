@@ -135,13 +135,15 @@ def test_tls_is_verified_unless_told_otherwise(tmp_path):
             Bmc(replace(mock.access, ca=tmp_path / "none"))
 
 
-def test_ipmitool_stands_in_while_redfish_is_down(programs):
+def test_ipmitool_stands_in_while_redfish_is_down(programs, caplog):
     with RedfishMock() as mock:
         bmc, mock.status = Bmc(mock.access), 503
         with pytest.raises(BmcError, match="503"):
             bmc.read()
         install_ipmitool(programs)
         reading = bmc.read()
+        assert bmc.read() == reading
+        assert ["503" in message for message in caplog.messages if "stands in" in message] == [True]
         mock.status = None
         assert bmc.read().source == "redfish"
     assert (reading.source, reading.server_power_w, reading.inlet_c) == ("ipmitool", 4100, 21)

@@ -85,7 +85,7 @@ def agent(
         scheduler=scheduler,
         kernel_log=kernel_log,
     )
-    log, handler = logging.getLogger("wattline.agent"), logging.StreamHandler()
+    log, handler = logging.getLogger("wattline"), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("wattline agent: %(message)s"))
     log.setLevel(logging.INFO)
     log.addHandler(handler)

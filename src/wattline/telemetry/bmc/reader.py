@@ -1,5 +1,6 @@
 """A server's power, temperatures and fans, from whichever protocol answers."""
 
+import logging
 import shutil
 import subprocess
 import time
@@ -17,6 +18,7 @@ from wattline.telemetry.logs.redfish import read_redfish
 if TYPE_CHECKING:
     from wattline.telemetry.bmc.client import Resource
 
+log = logging.getLogger("wattline.bmc")
 PERIOD_S = 5.0  # a BMC is a slow computer, and few refresh their readings sooner
 _IPMI_TIMEOUT_S = 60.0
 _EXPLORE_S = 3600.0
@@ -47,17 +49,22 @@ class Bmc:
         self._paths: dict[str, list[str]] = {}  # that hold readings, by chassis
         self._explored_s = self._refused_s = 0.0
         self._refusal: BmcError | None = None
+        self._standing_in = False
 
     def read(self) -> BmcReading:
         if not self._redfish:
             return _read_ipmitool()
         try:
-            return self._read_redfish()
+            reading = self._read_redfish()
         except BmcError as error:
             try:
-                return _read_ipmitool()
+                reading = _read_ipmitool()
             except BmcError:
                 raise error from None
+            if not self._standing_in:
+                log.warning("this machine's ipmitool stands in for Redfish: %s", error)
+        self._standing_in = reading.source == "ipmitool"
+        return reading
 
     def close(self) -> None:
         if self._redfish:
