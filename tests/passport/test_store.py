@@ -1,12 +1,15 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 from recordings import SAMPLES
 
 from wattline.core.errors import UserError
+from wattline.core.locks import in_turn
 from wattline.passport.datasheets import DATASHEETS
-from wattline.passport.store import load_passport, save_passport
+from wattline.passport.store import load_passport, save_passport, update_passport
 
 
 def contains(whole, part):
@@ -51,3 +54,19 @@ def test_a_damaged_or_newer_passport_is_refused_with_the_cause(tmp_path, damage,
 def test_an_unknown_name_is_refused(name, cause):
     with pytest.raises(UserError, match=cause):
         load_passport(name)
+
+
+def test_writers_of_one_passport_lose_none_of_each_others_changes(tmp_path):
+    save_passport(path := tmp_path / "passport.json", replace(load_passport("l40s"), product=""))
+
+    def add(letter):
+        update_passport(path, lambda passport: replace(passport, product=passport.product + letter))
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(add, "abcdefghijklmnop"))
+    assert "".join(sorted(load_passport(path).product)) == "abcdefghijklmnop"
+
+
+def test_a_writer_does_not_wait_for_ever(tmp_path):
+    with in_turn(tmp_path), pytest.raises(UserError, match="another program has held"), in_turn(tmp_path, 0.05):
+        pass

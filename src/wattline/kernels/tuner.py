@@ -18,7 +18,7 @@ from wattline.kernels.timing import BurstTimer, calls_to_time, copies_past_l2, r
 from wattline.kernels.tuning import Ranking, Tuning
 from wattline.kernels.variants import Problem, Variant
 from wattline.measure.sustain import Step, card_of, sustain
-from wattline.passport.store import FILE, read_passport, same_card, save_passport
+from wattline.passport.store import FILE, read_passport, same_card, update_passport
 from wattline.telemetry.device import Device
 
 
@@ -76,7 +76,7 @@ def tune(
         table.keep(gpu, [rankings[-1].choice(objective)])
     rates = rates_of(ranking.choice(objective) for ranking in rankings)
     if passport is not None:
-        save_passport(passport, with_rates(read_passport(passport), rates))
+        update_passport(passport, lambda stored: with_rates(stored, rates))
     return Tuning(gpu, objective, rankings, rates, table.table_path(gpu), passport)
 
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from wattline.core.errors import UserError
+from wattline.core.locks import in_turn
 from wattline.measure.assessment import Progress, run_assessment
 from wattline.operate.outlook import Outlook, outlook
 from wattline.passport.acceptance import Status, Verdict, judge
@@ -97,12 +98,15 @@ def assess(
 
     A passport that is there already must be the same card's, and hands on its history.
     """
-    cards = []
     folders = _folders(out, [recording.manifest.identity for recording in recordings])
     for recording, folder in zip(recordings, folders, strict=True):
-        earlier, passport = _earlier(folder, recording.manifest.identity), make_passport(recording)
-        passport = continued(earlier, passport) if earlier else passport
-        passport = _with_wear(passport, recording)
+        _earlier(folder, recording.manifest.identity)
+    cards, fitted = [], [make_passport(recording) for recording in recordings]
+    for recording, folder, passport in zip(recordings, folders, fitted, strict=True):
+        with in_turn((folder / FILE).resolve().parent):  # the agent may have added to the earlier one during the fit
+            earlier = _earlier(folder, passport.identity)
+            passport = _with_wear(continued(earlier, passport) if earlier else passport, recording)
+            save_passport(folder / FILE, passport)
         cards.append(
             AssessedCard(
                 folder=folder,
@@ -112,8 +116,6 @@ def assess(
                 passport=passport,
             )
         )
-    for card in cards:
-        save_passport(card.folder / FILE, card.passport)
     statuses = {card.verdict.status for card in cards}
     return Assessment(
         out=out,

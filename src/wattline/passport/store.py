@@ -2,12 +2,14 @@
 
 import difflib
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from wattline.core.errors import UserError
 from wattline.core.files import read_versioned, write_json
+from wattline.core.locks import in_turn
 from wattline.passport.ceilings import with_estimated_ceilings
 from wattline.passport.datasheets import DATASHEETS, datasheet_card
 from wattline.passport.record import VERSION, Passport
@@ -17,6 +19,7 @@ from wattline.telemetry.identity import Identity
 
 BUNDLED_FOLDER = Path(__file__).with_name("bundled")
 FILE = "passport.json"
+PLANS_COPY = "gpu.json"  # not FILE, as a plan may be written into the folder of an assessment
 _ALIASES = {"h100": "h100-sxm", "h200": "h200-sxm", "a100": "a100-sxm", "4090": "rtx-4090", "rtx4090": "rtx-4090"}
 
 
@@ -56,6 +59,14 @@ def read_passport(path: Path) -> Passport:
 
 def save_passport(path: Path, passport: Passport) -> None:
     write_json(path, passport)
+
+
+def update_passport(path: Path, change: Callable[[Passport], Passport]) -> Passport:
+    """Change a stored passport, and lose nothing that the agent or another command writes to it meanwhile."""
+    with in_turn(path.resolve().parent):
+        if (after := change(before := read_passport(path))) is not before:
+            save_passport(path, after)
+    return after
 
 
 def datasheet_passport(product: str) -> Passport:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +19,9 @@ from wattline.operate.agent.meter import HEAT
 from wattline.operate.agent.node_labels import feature_file
 from wattline.operate.agent.settings import Settings
 from wattline.passport.datasheets import product_of
+from wattline.passport.record import Passport
 from wattline.passport.service import Day, with_day
-from wattline.passport.store import BUNDLED_FOLDER, FILE, load_passport, read_passport, save_passport
+from wattline.passport.store import BUNDLED_FOLDER, FILE, load_passport, read_passport, update_passport
 from wattline.passport.wear import with_readings
 from wattline.telemetry.identity import Identity
 from wattline.telemetry.logs.log import Series, mark
@@ -111,21 +113,26 @@ class Keeper:
         return problems
 
     def _update(self, card: CardWatch, fit: Fit, path: Path) -> None:
-        start_s, passport = self._saved_s.get(card.name, -math.inf), read_passport(path)  # others write to it too
-        rows = card.window.since(start_s)
-        if not _is_same(passport.identity, card.identity) or len(rows) < 2:
+        rows = card.window.since(start_s := self._saved_s.get(card.name, -math.inf))
+        if len(rows) < 2:
             return
-        drift_c = round(fit.loaded_drift[1], 1) if fit.loaded_drift and fit.loaded_drift[0] >= start_s else None
-        days = passport.days
-        for day in _days(rows):
-            days = with_day(days, day)
-        days = with_day(days, Day(date=_date(rows.time_s[-1]), hours=0, drift_c=drift_c, xids=card.xids.since(start_s)))
-        stale = passport.stale or (fit.stale if passport.conditions == fit.passport.conditions else None)
-        if stale != passport.stale and stale:
-            log.warning("the passport of %s is stale: %s. Run `wattline assess` again", card.name, stale.reason)
-        wear = with_readings(passport.wear, rows.time_s, rows["temp_c"])
-        save_passport(path, replace(passport, wear=wear, days=days, stale=stale))
-        fit.passport, self._saved_s[card.name] = replace(fit.passport, stale=fit.stale), float(rows.time_s[-1])
+        if _is_same(update_passport(path, partial(_served, card, fit, rows, start_s)).identity, card.identity):
+            fit.passport, self._saved_s[card.name] = replace(fit.passport, stale=fit.stale), float(rows.time_s[-1])
+
+
+def _served(card: CardWatch, fit: Fit, rows: Series, start_s: float, passport: Passport) -> Passport:
+    """The stored passport, with what the card has done since `start_s`."""
+    if not _is_same(passport.identity, card.identity):
+        return passport
+    drift_c = round(fit.loaded_drift[1], 1) if fit.loaded_drift and fit.loaded_drift[0] >= start_s else None
+    days = passport.days
+    for day in _days(rows):
+        days = with_day(days, day)
+    days = with_day(days, Day(date=_date(rows.time_s[-1]), hours=0, drift_c=drift_c, xids=card.xids.since(start_s)))
+    stale = passport.stale or (fit.stale if passport.conditions == fit.passport.conditions else None)
+    if stale != passport.stale and stale:
+        log.warning("the passport of %s is stale: %s. Run `wattline assess` again", card.name, stale.reason)
+    return replace(passport, wear=with_readings(passport.wear, rows.time_s, rows["temp_c"]), days=days, stale=stale)
 
 
 def _is_same(a: Identity, b: Identity) -> bool:
