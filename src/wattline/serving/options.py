@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_args
 
 from wattline.core.errors import UserError
 from wattline.core.files import convert
+from wattline.serving.plan_folder import planned_gpu
 from wattline.serving.plan_record import read_plan
 from wattline.serving.prices import Price, owned, rented
 from wattline.serving.question import Current, Gpu, same_gpu
@@ -62,7 +63,7 @@ def parse_current(text: str) -> Current:
     return Current(
         replicas=best.replicas,
         spares=best.spares,
-        gpu=best.gpu,
+        gpu=planned_gpu(Path(text), best),
         routing=best.routing,
         speculation=best.setup.speculation,
         price=best.price,

@@ -1,5 +1,6 @@
-"""What is kept beside a plan for `verify`: the requests that it was made for, and the calibration that it used."""
+"""What is kept beside a plan for `verify` and `route`: the requests, passport and calibration that it was made with."""
 
+import contextlib
 from pathlib import Path
 
 import msgspec
@@ -9,8 +10,9 @@ from msgspec.structs import replace
 
 from wattline.core.errors import UserError
 from wattline.core.files import read_versioned, write_atomic
+from wattline.passport.store import PLANS_COPY, bundled_name, load_passport, read_passport, same_card, save_passport
 from wattline.serving.deployment import FOLDER, copy_deployment
-from wattline.serving.plan_record import Plan
+from wattline.serving.plan_record import Option, Plan
 from wattline.serving.question import Question
 from wattline.workload.traffic import MAX_TOKENS, Prefixes, Traffic
 from wattline.workload.traffic_summary import LengthSummary
@@ -37,8 +39,22 @@ class _Kept(Struct, frozen=True, kw_only=True):
 def save_inputs(folder: Path, plan: Plan, question: Question) -> None:
     _save_traffic(folder, plan, question.traffic)
     for gpu in question.gpus:
-        if plan.best and plan.best.gpu == gpu.name and (used := question.deployment(gpu, plan.best.setup)):
-            copy_deployment(folder / FOLDER, used)
+        if plan.best and plan.best.gpu == gpu.name:
+            if not bundled_name(gpu.name):
+                save_passport(folder / PLANS_COPY, gpu.passport)
+            if used := question.deployment(gpu, plan.best.setup):
+                copy_deployment(folder / FOLDER, used)
+
+
+def planned_gpu(plan_path: Path, best: Option) -> str:
+    """The GPU as the plan names it; or the plan's copy of its passport, where that path now leads to no such card."""
+    copy = (plan_path if plan_path.is_dir() else plan_path.parent) / PLANS_COPY
+    if bundled_name(best.gpu) or not copy.is_file():
+        return best.gpu
+    with contextlib.suppress(UserError):
+        if same_card(load_passport(best.gpu).identity, read_passport(copy).identity):
+            return best.gpu
+    return str(copy)
 
 
 def _save_traffic(folder: Path, plan: Plan, traffic: Traffic) -> None:

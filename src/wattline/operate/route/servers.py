@@ -14,6 +14,7 @@ from wattline.core.files import convert
 from wattline.endpoint.client import shown_url
 from wattline.passport.store import load_passport
 from wattline.serving.build import typical_lengths
+from wattline.serving.plan_folder import planned_gpu
 from wattline.serving.plan_record import read_plan
 from wattline.serving.setup import Engine, Setup
 from wattline.serving.steering.heat import Machine, build_machine, with_cooling
@@ -72,7 +73,8 @@ def read_site(
             raise UserError(
                 f"the plan in {plan_path} has no single pool of servers to route to; name the model instead"
             )
-        model, setup, gpu = load_model(model_name) if model_name else plan.model, plan.best.setup, gpu or plan.best.gpu
+        model, setup = load_model(model_name) if model_name else plan.model, plan.best.setup
+        gpu = gpu or planned_gpu(plan_path, plan.best)
         planned_s = plan.target.ttft_s, plan.target.tpot_s, plan.target.deadline_s
         limits_s = [given_s or own_s for given_s, own_s in zip(limits_s, planned_s, strict=True)]
         prompt, answer = plan.traffic.input_tokens.mean, plan.traffic.output_tokens.mean

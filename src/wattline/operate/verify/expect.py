@@ -21,6 +21,7 @@ from wattline.serving.accuracy import Trust, trust
 from wattline.serving.appraise import spanning
 from wattline.serving.build import build_replica, for_decode_pool, typical_lengths
 from wattline.serving.deployment import Deployment, Subject, find, newest_version, subject_of
+from wattline.serving.plan_folder import planned_gpu
 from wattline.serving.plan_record import Option, Plan, read_plan
 from wattline.serving.replica import Replica
 from wattline.serving.setup import Setup
@@ -47,7 +48,7 @@ class Expectation(Struct, frozen=True, eq=False):
         if replicas is not None and (best.prefill or not 1 <= replicas <= 100_000):
             raise UserError("--replicas must be from 1 to 100,000, and the plan must not have a separate prefill pool")
         try:
-            passport = load_passport(gpu or best.gpu)
+            passport = load_passport(gpu or planned_gpu(path, best))
         except UserError as error:
             raise UserError(f"{error}{'' if gpu else '. If the passport of the plan has moved, give --gpu'}") from None
         serving = replicas or best.replicas + best.spares

@@ -7,7 +7,7 @@ from pathlib import Path
 from wattline.core.errors import UserError
 from wattline.core.files import read_text
 from wattline.passport.record import Passport
-from wattline.passport.store import FILE, load_passport, read_passport
+from wattline.passport.store import FILE, PLANS_COPY, load_passport, read_passport
 
 MAX_CARDS = 4096
 
@@ -66,7 +66,9 @@ def _passports_at(place: str | Path, unreadable: dict[str, str] | None) -> list[
 
 
 def _is_passport(path: Path) -> bool:
-    """By its name, so that a damaged one is reported, or else by its content."""
+    """By its name, so that a damaged one is reported, or else by its content. A plan's copy is not the card's own."""
+    if path.name == PLANS_COPY and path.with_name("plan.json").exists():
+        return False
     return path.name == FILE or (path.stat().st_size < 2**24 and '"wattline-passport"' in read_text(path)[:200])
 
 
