@@ -295,3 +295,9 @@ def test_the_local_gpus_are_read_though_one_is_lost(driver):
     driver({}, {"lost": True}, {})
     gpus = {gpu.index: gpu for gpu in read_local(0.1).gpus}
     assert [last(gpus[index], "power_w", "lost") for index in range(3)] == [[250, None], [None, 1], [250, None]]
+
+
+def test_a_log_pasted_with_non_breaking_spaces_loses_nothing(tmp_path):
+    xid = "Jan 10 10:00:00 n1 kernel: NVRM: Xid (PCI:0000:3b:00): 79, pid=7, GPU has fallen off the bus.\n"
+    (fallen,), cards = (read(tmp_path, text.replace(" ", "\xa0")).gpus for text in (xid, DMON))
+    assert ([each.code for each in fallen.xids], [gpu.peaks["temp_c"] for gpu in cards]) == ([79], [62, 33])

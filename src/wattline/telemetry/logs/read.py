@@ -187,6 +187,7 @@ def _text_parts(path: Path) -> Iterator[str]:
                 ):  # the last part is never a few stray lines
                     data, following = data + following, b""
                 text, total, data = rest + decoder.decode(data, final=not following), total + len(data), following
+                text = text.replace("\xa0", " ")  # in logs copied from a web page or a mail
                 cut = text.rfind("\n") + 1 or len(text)
                 yield text[:cut] if data else text
                 rest, too_large = text[cut:], total > TABLE_LIMIT_MIB * MIB
