@@ -28,12 +28,19 @@ def serve_stepwise(replica, jobs, clients=None, cache_blocks=0, block_tokens=0):
         tokens = job.output if limits.reserve else job.generated + (not job.decoding)
         return pool.sequence_tokens + job.prompt + tokens
 
+    def whole_blocks(jobs):
+        return [block for job in jobs for at, block in enumerate(job.blocks, 1) if at * block_tokens <= job.prompt]
+
+    def used(jobs):
+        blocks = whole_blocks(jobs)
+        return sum(map(held, jobs)) - block_tokens * (len(blocks) - len(set(blocks)))
+
     while coming or waiting or running:
         if not waiting and not running and coming[0].arrival_s > planned_s:
             now = planned_s = max(now, coming[0].arrival_s)
         while coming and coming[0].arrival_s <= planned_s:
             waiting.append(coming.pop(0))
-        while sum(map(held, running)) > pool.capacity_tokens:
+        while used(running) > pool.capacity_tokens:
             job = running.pop()
             job.decoding, job.computed = False, 0
             waiting.insert(0, job)
@@ -46,11 +53,12 @@ def serve_stepwise(replica, jobs, clients=None, cache_blocks=0, block_tokens=0):
             if started:
                 job = started.pop()
             elif waiting and len(running) < limits.max_sequences:
-                if sum(map(held, [*running, waiting[0]])) > pool.capacity_tokens:
+                if used([*running, waiting[0]]) > pool.capacity_tokens:
                     break
+                shared = len({*whole_blocks(running)} & {*whole_blocks(waiting[:1])})
                 running.append(job := waiting.pop(0))
                 hits = next((i for i, block in enumerate(job.blocks) if block not in cache), len(job.blocks))
-                job.computed = min(hits * block_tokens, job.prompt - 1)
+                job.computed = min(max(hits, shared) * block_tokens, job.prompt - 1)
                 cache = [*job.blocks, *(block for block in cache if block not in job.blocks)][:cache_blocks]
             else:
                 break

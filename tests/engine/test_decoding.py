@@ -164,6 +164,13 @@ def test_batching_preemption_and_shared_prefixes_leave_greedy_text_alone(made, d
     assert roomy.scheduler.preemptions == 0 < tight.scheduler.preemptions
 
 
+def test_sequences_that_share_a_prompt_run_at_once_in_a_cache_that_holds_it_once(made, device):
+    original, _, network = made()
+    engine = engine_of(network, kv_tokens=400, max_step_tokens=200)
+    assert_greedy(original, finish(engine, [tokens(96) + tokens(3, seed) for seed in range(6)]), device)
+    assert (engine.steps, engine.scheduler.preemptions) == (24, 0)
+
+
 @pytest.mark.parametrize("guesser", ["lookup", "itself", "smaller"])
 def test_speculation_leaves_greedy_text_alone_in_fewer_steps(made, device, guesser):
     original, _, network = made()

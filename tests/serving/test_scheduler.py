@@ -42,6 +42,17 @@ def test_stopping_a_sequence_frees_its_room():
     assert scheduler.free_tokens == 1000
 
 
+def test_a_shared_prefix_takes_its_room_once_and_until_its_last_user_ends():
+    scheduler = Scheduler(Limits(8, 64, KvPool(70, 0)), PrefixCache(0, 10))
+    scheduler.waiting.extend(Request(index, 35, 9, "abc" + own) for index, own in enumerate("wxyz"))
+    assert step(scheduler) == [(0, 35), (1, 5), (2, 5), (3, 5)]
+    rooms = [scheduler.free_tokens]
+    for index in range(4):
+        scheduler.stop(index)
+        rooms.append(scheduler.free_tokens)
+    assert rooms == [16, 22, 28, 34, 70]
+
+
 def test_a_prefix_loses_its_tail_before_its_head():
     cache = PrefixCache(4, 10)
     assert [cache.remember(blocks) for blocks in ("abc", "xy", "abc", "xy")] == [0, 0, 20, 10]

@@ -6,7 +6,7 @@ running sequence, so a simulator can also take many steps at once.
 """
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 from heapq import heapify, heappop, heappush
 from typing import TypeAlias
@@ -41,7 +41,10 @@ Chunk: TypeAlias = tuple[Request, float]
 
 
 class Scheduler:
-    """First come, first served. When the cache overflows, the newest request gives way and is computed again."""
+    """First come, first served. When the cache overflows, the newest request gives way and is computed again.
+
+    With `prefixes`, a block that several running requests start with takes its room once.
+    """
 
     def __init__(self, limits: Limits, prefixes: PrefixCache | None = None) -> None:
         self.limits, self.prefixes = limits, prefixes
@@ -54,6 +57,7 @@ class Scheduler:
         self._prefilling: Request | None = None  # admitted, with some of its prompt still to compute
         self._step = 0
         self._endings: list[tuple[int, int]] = []  # a heap of last steps and ids
+        self._users: Counter[Hashable] = Counter()  # of each whole block, the running requests that have it
 
     def schedule(self) -> list[Chunk]:
         """Make room for the next step, admit what fits, and return the step's prompt chunks."""
@@ -121,29 +125,45 @@ class Scheduler:
     def _admit(self, running: int) -> Request | None:
         if not self.waiting or running >= self.limits.max_sequences:
             return None
-        needed = self._held_tokens(self.waiting[0], self.waiting[0].generated + 1)
-        if needed > self.free_tokens and running:
+        request, users, prefixes, shared = self.waiting[0], self._users, self.prefixes, 0
+        if prefixes and request.blocks:
+            whole = request.blocks[: request.prompt_tokens // prefixes.block_tokens]
+            shared = prefixes.block_tokens * next((at for at, id_ in enumerate(whole) if id_ not in users), len(whole))
+        needed = self._held_tokens(request, request.generated + 1)
+        if needed - shared > self.free_tokens and running:
             return None
-        request = self.waiting.popleft()
+        self.waiting.popleft()
         self.free_tokens -= needed
-        if self.prefixes and request.blocks:
+        if prefixes and request.blocks:
+            known = len(users)
+            users.update(whole)
+            self.free_tokens += prefixes.block_tokens * (len(whole) - (len(users) - known))
             # The last token is always computed: the next one is sampled from it.
-            request.computed = min(self.prefixes.remember(request.blocks), request.prompt_tokens - 1)
+            request.computed = min(max(prefixes.remember(request.blocks), shared), request.prompt_tokens - 1)
             if not request.generated:
                 self.reused_tokens += request.computed
         return request
+
+    def _free(self, request: Request, generated: float) -> None:
+        self.free_tokens += self._held_tokens(request, generated)
+        if self.prefixes and request.blocks:
+            users, block_tokens = self._users, self.prefixes.block_tokens
+            for id_ in request.blocks[: request.prompt_tokens // block_tokens]:
+                if (others := users.pop(id_) - 1) > 0:
+                    users[id_] = others
+                    self.free_tokens -= block_tokens
 
     def _release(self, request_id: int) -> Request:
         request = self.decoding.pop(request_id)
         request.generated += (self._step - request.since_step) * self.limits.tokens_per_step
         self.context_tokens -= request.prompt_tokens + request.generated
-        self.free_tokens += self._held_tokens(request, request.generated)
+        self._free(request, request.generated)
         return request
 
     def _preempt(self) -> None:
         if request := self._prefilling:
             self._prefilling = None
-            self.free_tokens += self._held_tokens(request, request.generated + 1)
+            self._free(request, request.generated + 1)
         else:
             request = self.stop(next(reversed(self.decoding)))
         request.computed = 0

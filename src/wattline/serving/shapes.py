@@ -67,6 +67,7 @@ class Shaper:
         roomy = max(1024 * math.ceil(1.25 * longest / 1024), _LEAST_MAX_LENGTH)
         self.max_length = question.max_length or min(roomy, allowed)
         self.typical: Typical = typical_lengths(question.traffic, self.max_length)
+        self._common_tokens = _common_tokens(question.traffic) * question.prefix_cache
         self._tables: dict[Gpu, dict[Setup, tuple[Table, Table]]] = {}
 
     def setups(self) -> Iterator[tuple[Gpu, Setup]]:
@@ -128,7 +129,7 @@ class Shaper:
         if self.question.max_sequences:
             return self.shape(gpu, setup)
         context, tpot_s = self.typical.context_tokens, self.question.target.tpot_s or math.inf
-        held = self.room_tokens(gpu, setup) / context
+        held = self.room_tokens(gpu, setup) / max(context - self._common_tokens, 1.0)
         shape = self.shape(gpu, replace(setup, max_sequences=sequence_limit(2 * held)))
         if shape is None:
             return None
@@ -172,6 +173,14 @@ class Shaper:
             lower = [5.0 * round(share * card.power_limit_w / 5) for share in _POWER_SHARES if saving]
             asked = [card.power_limit_w, *(watts for watts in lower if watts >= card.min_power_limit_w)]
         return [None if watts == card.power_limit_w else watts for watts in asked]
+
+
+def _common_tokens(traffic: Traffic) -> float:
+    """Of a mean prompt, those that so many others start with that a replica holds them once, as a system prompt's."""
+    if (prefixes := traffic.prefixes) is None:
+        return 0.0
+    common = np.bincount(prefixes.ids)[prefixes.ids] >= max(0.01 * len(traffic), 2)
+    return min(prefixes.block_tokens * int(common.sum()), int(traffic.input_tokens.sum())) / len(traffic)
 
 
 def sequence_limit(at_least: float) -> int:
