@@ -94,7 +94,8 @@ def facts(result: Verification) -> list[tuple[str, str]]:
         )
         parts = [
             counts.kv_usage_peak is not None and f"KV cache up to {counts.kv_usage_peak:.0%} full",
-            counts.waiting_peak is not None and f"up to {counts.waiting_peak:,.0f} requests waiting",
+            counts.waiting_peak == 0 and "no request seen waiting",
+            counts.waiting_peak and f"up to {counts.waiting_peak:,.0f} requests waiting",
             preemptions is not None and f"{preemptions:,.0f} preemptions{expected[0]}",
             hits is not None and f"{hits:.0%} of prompt tokens from the prefix cache{expected[1]}",
         ]

@@ -116,6 +116,28 @@ def test_metrics_that_stopped_or_lack_a_limits_histogram_are_never_a_pass(observ
     assert observed(engine(), "--deadline", "1h").json["verdict"] == "unknown"
 
 
+@pytest.mark.parametrize("idle_steps", [0, 20])
+def test_predicted_throughput_is_over_the_window_whatever_the_last_answers_take(observed, plan, idle_steps):
+    def changed(labels, values):
+        longer = 10 if "generation_tokens" in labels["__name__"] else 1
+        return labels, longer * np.maximum(values, values[idle_steps])
+
+    series = [changed(*each) for each in engine(restart=False)]
+    figure = observed(series, plan, "--last", "10m" if idle_steps else "90s").json["figures"]["accepted_tokens_per_s"]
+    assert figure["predicted"]["value"] == pytest.approx(1000 if idle_steps else 2000, rel=0.02)
+
+
+def test_a_percentile_inside_one_wide_bucket_follows_the_mean_and_shows_no_error(observed, plan):
+    def changed(labels, values):
+        if "per_output_token" in labels["__name__"] and labels.get("le") == "0.01":
+            return labels | {"le": "0.001"}, values
+        return labels, values
+
+    figure = observed([changed(*each) for each in engine()], plan).json["figures"]["tpot_p50_ms"]
+    assert [figure["measured"][end] for end in ("low", "value", "high")] == pytest.approx([1, 21, 25], abs=0.5)
+    assert (figure["error"], figure["inside"]) == (None, True)
+
+
 def test_a_window_can_be_calibrated_on(observed, plan):
     errors = observed(engine(), plan, "--last", "90s", "--recalibrate").json["recalibration"]["errors"]
     assert max(abs(errors["tpot_mean_ms"]), abs(errors["ttft_mean_ms"])) < 0.05

@@ -131,28 +131,41 @@ def most_at_once(result: Verification) -> int:
     return measured.concurrency or math.ceil(mean + 2 * math.sqrt(mean)) or 1
 
 
-def run_time_s(served: Served, traffic: Traffic, network_ms: float | None) -> float:
+def run_time_s(served: Served, traffic: Traffic, result: Verification) -> float:
     """A real client also waits out the network before it sends again."""
     if not traffic.concurrency:
-        return max(served.duration_s, 1e-9)
+        return max(served.duration_s, _window_s(traffic, result), 1e-9)
     free_s = [0.0] * traffic.concurrency
     for total_s in served.total_s[np.isfinite(served.total_s)].tolist():
-        heapq.heapreplace(free_s, free_s[0] + total_s + (network_ms or 0.0) / 1e3)
+        heapq.heapreplace(free_s, free_s[0] + total_s + (result.measured.network_ms or 0.0) / 1e3)
     return max(*free_s, 1e-9)
 
 
+def _window_s(traffic: Traffic, result: Verification) -> float:
+    """An observed window with its idle ends, shortened or drawn out as its traffic was."""
+    return (result.mode == "observe") * result.measured.duration_s * len(traffic) / max(result.measured.requests, 1)
+
+
+def _counted_time_s(served: Served, traffic: Traffic, result: Verification) -> float:
+    """That tokens are counted over. Production does not stop for its last answers, so only a backlog adds to it."""
+    if result.mode != "observe":
+        return run_time_s(served, traffic, result)
+    first_s = (traffic.arrival_s + served.ttft_s)[np.isfinite(served.ttft_s)]
+    return max(_window_s(traffic, result), float(np.ptp(first_s)) if len(first_s) else 0.0, 1e-9)
+
+
 def with_prediction(result: Verification, traffic: Traffic, expected: Expectation, bill: Bill | None) -> Verification:
-    """Like the run, the simulation starts with an empty server and ends with the last answer."""
+    """Like a replay, the simulation starts with an empty server and ends with the last answer."""
     fleet, trusted = expected.fleet(traffic, most_at_once(result))
     calibration, network_ms = find(expected.deployments, expected.subject()), result.measured.network_ms
     load, slow = Load(traffic), math.exp(trusted.time_spread)
     runs = [simulate(fleet, load, slowdown=slowdown) for slowdown in (1.0, 1 / slow, slow)]
     idle_w = sum(pool.gpus * pool.replica.idle_w for pool in fleet.pools)
-    usual_w = idle_w + runs[0].tally.joules / run_time_s(runs[0], traffic, network_ms)
+    usual_w = idle_w + runs[0].tally.joules / run_time_s(runs[0], traffic, result)
     ends = []
     for served, end in zip(runs, (0, -1, 1), strict=True):
         timings = Timings.simulated(served, traffic, result.target, network_ms or 0.0)
-        duration_s, tokens = run_time_s(served, traffic, network_ms), timings.accepted_tokens
+        duration_s, tokens = _counted_time_s(served, traffic, result), timings.accepted_tokens
         # As in a plan, less power goes with faster steps, so that energy's interval holds both errors.
         power_w = min(usual_w * math.exp(end * trusted.power_spread), sum(expected.limits_w))
         costs = per_token(Estimate.within(tokens, 0), duration_s, Estimate.within(power_w * duration_s, 0), bill)
@@ -166,7 +179,8 @@ def with_prediction(result: Verification, traffic: Traffic, expected: Expectatio
             values_at += [values_at[0] * math.exp(way * trusted.ttft_spread) for way in (-1, 1)]
         # Where an end of the interval accepts no request, a cost for each accepted token has no upper bound.
         known = all(name in end for end in ends)
-        figures[name] = _beside(result.figure(name), spanning(values_at, trusted.basis) if known else None)
+        bucketed = result.requests is None and bool(re.search(r"_p\d+_ms$", name))
+        figures[name] = _beside(result.figure(name), spanning(values_at, trusted.basis) if known else None, bucketed)
     prediction = Prediction(
         model=expected.plan.model.name,
         fleet=expected.option.describe(),
@@ -181,8 +195,12 @@ def with_prediction(result: Verification, traffic: Traffic, expected: Expectatio
     return replace(result, figures=figures, prediction=prediction, warnings=tuple(warnings))
 
 
-def _beside(measured: Estimate | None, predicted: Estimate | None) -> Figure:
+def _beside(measured: Estimate | None, predicted: Estimate | None, bucketed: bool) -> Figure:
     if measured is None or predicted is None:
         return Figure(measured, predicted)
+    if bucketed and measured.low < measured.high:  # the truth may be anywhere in there, so only the least miss is known
+        nearest = min(max(predicted.value, measured.low), measured.high)
+        least = None if measured.holds(predicted.value) else predicted.value / nearest - 1
+        return Figure(measured, predicted, least, predicted.holds(nearest))
     error = predicted.value / measured.value - 1 if measured.value else None
     return Figure(measured, predicted, error, predicted.holds(measured.value))

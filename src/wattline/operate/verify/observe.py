@@ -202,7 +202,12 @@ def _traffic(readings: Readings, where: str, duration_s: float, hit_share: float
     count = int(np.clip(total, _FEWEST_SIMULATED, _MOST_SIMULATED))
     arrival_s = np.interp(np.sort(random.uniform(0, total, count)), np.cumsum(finished), times_s) * count / total
     drawn = lengths.take(np.resize(np.arange(len(lengths)), count))
-    inputs, prefixes = drawn.input_tokens, None
+    # The means are known exactly, and a few hundred draws would miss them by several percent.
+    inputs, outputs = (
+        np.maximum(np.rint(some * every.mean() / some.mean()), 1).astype(np.int64)
+        for some, every in ((drawn.input_tokens, lengths.input_tokens), (drawn.output_tokens, lengths.output_tokens))
+    )
+    drawn, prefixes = replace(drawn, input_tokens=inputs, output_tokens=outputs), None
     if hit_share > 0.02:  # as if every prompt began with that share of one text
         block_tokens = max(round(float(inputs.mean()) / 40), 1)
         starts = np.concatenate([[0], np.cumsum(np.rint(min(hit_share, 1.0) * inputs / block_tokens), dtype=np.int64)])

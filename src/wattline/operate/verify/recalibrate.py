@@ -55,7 +55,7 @@ def recalibrate(result: Verification, traffic: Traffic, expected: Expectation, f
     served, power_w = run(factors, Load(traffic)), result.figure("power_w")
     idle_w, warnings = option.gpus * replica.idle_w, result.warnings
     if power_w and power_w.value > idle_w and served.tally.joules > 0:
-        above_idle_j = (power_w.value - idle_w) * run_time_s(served, traffic, result.measured.network_ms)
+        above_idle_j = (power_w.value - idle_w) * run_time_s(served, traffic, result)
         factors = replace(factors, energy=min(max(above_idle_j / served.tally.joules, 1e-4), 1e4))
         power_spread = math.hypot(_LEAST["power"], math.log(power_w.high / power_w.value))
     elif power_w:

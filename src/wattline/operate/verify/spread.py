@@ -24,8 +24,21 @@ class Spread(Struct, frozen=True):
         upper = int(np.searchsorted(below, share - 1e-12))
         if upper == len(ms) or self.of_tokens:
             return None
-        value = float(np.interp(share, below[upper - 1 : upper + 1], ms[upper - 1 : upper + 1]))
-        return Estimate(value, ms[upper - 1], ms[upper], "measured")
+        part, centre = float(np.interp(share, below[upper - 1 : upper + 1], (0, 1))), self._centre(upper - 1)
+        value = ms[upper - 1] + (ms[upper] - ms[upper - 1]) * part ** (1 / centre - 1)
+        return Estimate(min(value, ms[upper]), ms[upper - 1], ms[upper], "measured")
+
+    def _centre(self, bucket: int) -> float:
+        """How far up a bucket its requests lie on average: half-way, but for the least shifts that give the mean.
+
+        vLLM's first bucket of TPOT is 0 to 10 ms, and often holds every request.
+        """
+        ms, shares = np.array((0.0, *self.ms)), np.diff((0.0, *self.below))
+        reach_ms = shares * np.diff(ms)
+        if self.mean_ms is None or self.below[-1] < 1 - 1e-9 or not reach_ms.any():
+            return 0.5
+        missing_ms = self.mean_ms - shares @ ms[:-1] - reach_ms.sum() / 2
+        return float(np.clip(0.5 + missing_ms * reach_ms[bucket] / (reach_ms @ reach_ms), 0.01, 0.99))
 
     def within(self, limit_ms: float) -> Estimate:
         ms, below = (0.0, *self.ms), (0.0, *self.below)
