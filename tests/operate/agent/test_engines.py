@@ -60,11 +60,22 @@ def test_headroom_is_the_nearer_of_the_cache_and_the_tpot_target_and_falls_befor
     assert (headroom(0, 0, 0), headroom(60, 10, 0.1)) == (1, pytest.approx(0.9))
     for minute in range(2, 8):
         headroom(60 * minute, 5 * minute, 0.01)
-    assert headroom(600, 40, 0.1) == pytest.approx(0.5)
-    assert headroom(660, 40, 0.8) == pytest.approx(0.2)
-    assert headroom(720, 40, 0.1, speed_left=0.8) == pytest.approx(1 - 50 / 60)
+    assert headroom(600, 40, 0.1) == pytest.approx(1 - (40 / 0.03) / (80 / 0.05))  # in tokens a second
+    assert headroom(660, 40, 0.8) == pytest.approx(1 - (40 / 0.03) / (50 / 0.035))
+    assert headroom(720, 40, 0.1, speed_left=0.8) == pytest.approx(1 - (40 / 0.03) / (60 / 0.05))
     engine.waiting = 60
     assert headroom(780, 40, 0.1) == pytest.approx(-0.25)
+
+
+def test_headroom_falls_in_step_with_the_traffic_whatever_the_gauge_catches():
+    tally, gaps, gaps_s, found = Tally(0.5, 0.05), 0.0, 0.0, {}
+    for step, share in enumerate([0.1] * 7 + [0.5] * 7 + [0.9] * 7):
+        tokens_per_s = share * 1600  # at which 10 ms, and 0.5 ms more for each request, come to the target
+        gaps, gaps_s = gaps + 10 * tokens_per_s, gaps_s + 10 * tokens_per_s * 0.01 / (1 - 0.0005 * tokens_per_s)
+        page = f"vllm:inter_token_latency_seconds_count {gaps}\nvllm:inter_token_latency_seconds_sum {gaps_s}\n"
+        samples = tally.add(10 * step, read_engine(f"{page}vllm:num_requests_running 1\n", "it"), {}, None, None, 1.0)
+        found[share] = next((sample.value for sample in samples if sample.name == "engine_headroom_ratio"), None)
+    assert found == {0.1: None, 0.5: pytest.approx(0.5), 0.9: pytest.approx(0.1)}
 
 
 @pytest.mark.parametrize("name", ["vllm_v1_idle.txt", "sglang_loaded.txt"])

@@ -1,15 +1,13 @@
 """One engine's accepted tokens and headroom, from its own histograms and gauges."""
 
-import math
 import re
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-import numpy as np
-
 from wattline.core.errors import UserError
 from wattline.core.prometheus import Scrape, parse_scrapes
 from wattline.operate.agent.board import Labels, Sample, known
+from wattline.operate.agent.headroom import Headroom
 from wattline.telemetry.logs.engines import FIELDS
 
 _TOKENS = ("vllm:generation_tokens_total", "sglang:generation_tokens_total")
@@ -27,13 +25,11 @@ _HISTOGRAMS = {  # the best first: a request's own mean, else the gaps between a
 _NAMES = (*_TOKENS, _FINISHED, *FIELDS, *_HISTOGRAMS["ttft"], *_HISTOGRAMS["tpot"])
 # The parser takes 30 ms over a whole page of vLLM's, and a tenth of the lines are needed.
 _WANTED = re.compile(rf"^(?:{'|'.join(re.sub('[:_]', '[:_]', name) for name in _NAMES)}).*", re.M)
-_SHARE_S, _RATE_S, _LEARN_S = 60.0, 300.0, 3600.0
-_LEAST_STEPS, _LEAST_SWING = 6, 0.3  # of the requests running, before a line is fitted through them
+_SHARE_S, _RATE_S = 60.0, 300.0
 
 
 class _Step(NamedTuple):
     time_s: float
-    running: float
     rise: dict[str, float]
 
 
@@ -63,6 +59,7 @@ class Tally:
         self._totals: dict[str, float] = defaultdict(float)
         self._labels: Labels = {}  # of those totals, which start again under others, as a card's do
         self._steps: deque[_Step] = deque()
+        self._headroom = Headroom(tpot_s)
         self._late = {"ttft_late": 0.0, "tpot_late": 0.0, "dropped": 0.0}  # shares, as last seen
 
     def add(
@@ -79,8 +76,14 @@ class Tally:
                 rise[name] = count if restarted else max(count - self._before.get(name, 0.0), 0.0)
         self._before = counts
         running, waiting, kv = (_gauge(scrape, name) for name in ("requests_running", "requests_waiting", "kv_usage"))
-        self._steps.append(_Step(now_s, running or 0.0, rise))
-        while self._steps[0].time_s < now_s - _LEARN_S:
+        # The gaps between tokens cover the whole time since the last reading. A gauge and ended requests do not.
+        if rise["gaps"] and rise["gaps_s"] and (passed_s := now_s - self._steps[-1].time_s) > 0:
+            self._headroom.add(now_s, rise["gaps_s"] / passed_s, rise["gaps_s"] / rise["gaps"])
+        elif rise["tpot"] and rise["tpot_s"] and "gaps" not in counts:
+            self._headroom.add(now_s, running or 0.0, rise["tpot_s"] / rise["tpot"])
+        free = None if running is None else self._headroom.share(now_s, running, waiting or 0.0, kv, speed_left)
+        self._steps.append(_Step(now_s, rise))
+        while self._steps[0].time_s < now_s - _RATE_S:
             self._steps.popleft()
         self._judge(now_s, rise)
         if labels != self._labels:
@@ -104,7 +107,7 @@ class Tally:
                 engine_cost_usd_total=None if usd is None else totals["usd"],
                 engine_joules_per_accepted_token=recent["joules"] / accepted if accepted and joules else None,
                 engine_usd_per_million_accepted_tokens=1e6 * recent["usd"] / accepted if accepted and usd else None,
-                engine_headroom_ratio=self._headroom(now_s, running, waiting or 0.0, kv, speed_left),
+                engine_headroom_ratio=free,
             ),
         ]
 
@@ -125,6 +128,8 @@ class Tally:
                 counts[f"{kind}_s"] = scrape.total(f"{name}_sum") or 0.0
                 if kind == "tpot" and name == names[0]:
                     counts["slow_requests"] = counts["tpot_late"]
+        if gaps := next((name for name in _HISTOGRAMS["tpot"][1:] if scrape.samples(f"{name}_count")), None):
+            counts |= {"gaps": scrape.total(f"{gaps}_count") or 0.0, "gaps_s": scrape.total(f"{gaps}_sum") or 0.0}
         return counts
 
     def _summed(self, start_s: float) -> dict[str, float]:
@@ -144,29 +149,3 @@ class Tally:
         rise["accepted"] = rise.get("tokens", 0.0) * max(1 - sum(self._late.values()), 0.0)
         slow = rise.get("slow_requests", self._late["tpot_late"] * rise.get("ttft", 0.0))
         rise["missed"] = rise.get("ttft_late", 0.0) + slow + rise.get("failed", 0.0)
-
-    def _headroom(
-        self, now_s: float, running: float | None, waiting: float, kv: float | None, speed_left: float
-    ) -> float | None:
-        """1 less the requests that it has, over those that it could hold within its KV cache and its TPOT target."""
-        if running is None:
-            return None
-        if not running:
-            return 0.0 if waiting else 1.0
-        # A slower card keeps each request for longer, so the same arrivals become more requests at once.
-        room = min(running / kv if kv else math.inf, self._room_by_tpot(now_s, running, speed_left))
-        return None if room == math.inf else max(1 - (running / speed_left + waiting) / room, -3.0)
-
-    def _room_by_tpot(self, now_s: float, running: float, speed_left: float) -> float:
-        target_s = self._asked_s["tpot"] * speed_left
-        seen = [(step.running, step.rise["tpot_s"] / step.rise["tpot"]) for step in self._steps if step.rise["tpot"]]
-        minute = self._summed(now_s - _SHARE_S)
-        if not minute["tpot_s"] or not minute["tpot"]:
-            return math.inf
-        now_tpot_s = minute["tpot_s"] / minute["tpot"]
-        loads, tpots_s = np.array(seen).T
-        if len(loads) >= _LEAST_STEPS and np.ptp(loads) >= max(_LEAST_SWING * loads.max(), 2):
-            slope_s = float(np.polyfit(loads, tpots_s, 1)[0])
-            if slope_s > 0:  # the line is moved to pass through the present
-                return max(running + (target_s - now_tpot_s) / slope_s, 1.0)
-        return max(running * target_s / now_tpot_s, 1.0) if now_tpot_s > target_s else math.inf
