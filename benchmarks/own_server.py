@@ -1,12 +1,20 @@
-"""Wattline's engine as a server with random weights, for the benchmarks that send it requests."""
+"""Wattline's commands as processes, and its engine as a server with random weights, for the benchmarks."""
 
 import contextlib
+import json
 import re
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 
 WATTLINE = [sys.executable, "-m", "wattline"]
+
+
+def wattline(*args: object) -> dict:
+    done = subprocess.run([*WATTLINE, *map(str, args), "--json"], stdout=subprocess.PIPE, text=True)
+    if done.returncode > 1 or not done.stdout:
+        sys.exit(2)
+    return json.loads(done.stdout)
 
 
 @contextlib.contextmanager

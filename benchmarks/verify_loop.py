@@ -10,12 +10,11 @@ with the same --out: the second prints the comparison.
 
 import argparse
 import json
-import subprocess
 import sys
 import time
 from pathlib import Path
 
-from own_server import WATTLINE, starting
+from own_server import starting, wattline
 
 from wattline.passport.datasheets import product_of
 from wattline.passport.store import load_passport
@@ -24,13 +23,6 @@ from wattline.telemetry.device import open_devices
 SETTINGS = ("weights", "kv", "max_sequences", "max_step_tokens", "max_length")
 FIGURES = ("tpot_p50_ms", "tpot_p95_ms", "ttft_p50_ms", "power_w", "joules_per_accepted_token")
 JUDGED = ("tpot_p50_ms", "joules_per_accepted_token")
-
-
-def wattline(*args: object) -> dict:
-    done = subprocess.run([*WATTLINE, *map(str, args), "--json"], stdout=subprocess.PIPE, text=True)
-    if done.returncode > 1 or not done.stdout:
-        sys.exit(2)
-    return json.loads(done.stdout)
 
 
 def shown(title: str, result: dict, within: float) -> bool:
