@@ -36,6 +36,7 @@ from wattline.serving.simulate import simulate
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # its config and tokenizer stand in for the model's
 ROOMY, TIGHT = "llama-3.1-8b --gpu h100-sxm", "qwen3-32b --gpu h100-sxm --max-length 8192 --max-gpus 1"
 LOOSE = "--ttft 10m --tpot 1s --max-sequences 256"
+OVERFLOW = f"{TIGHT} {LOOSE} --concurrency 48 --input-tokens 600+-300 --output-tokens 400+-200"
 # The plan's question, and the stretch to send.
 CASES = {
     "azure": (
@@ -46,10 +47,8 @@ CASES = {
         f"{ROOMY} --traffic {{traces}}/mooncake_conversation_trace.jsonl --ttft 10s --tpot 100ms",
         "--duration 120s --replicas 1",
     ),
-    "overflow": (
-        f"{TIGHT} {LOOSE} --concurrency 48 --input-tokens 600+-300 --output-tokens 400+-200",
-        "--requests 144",
-    ),
+    "overflow": (OVERFLOW, "--requests 144"),
+    "overflow-uncached": (f"{OVERFLOW} --no-prefix-cache", "--requests 144"),
     "prefix": (
         f"{ROOMY} {LOOSE} --rate 10 --input-tokens 3000 --shared-prefix 2500 --output-tokens 150+-80",
         "--duration 40s",
@@ -113,7 +112,7 @@ def compare(vllm: Path, folder: Path, question: str, stretch: str) -> None:
     figures = [result["figures"][name] for name in FIGURES]
     cells = [f"{number(each['measured']['value'])} ({each['error']:+.0%})" for each in figures]
     for name, form in (("preemptions", ".0f"), ("prefix_hit_share", ".0%")):
-        cells.append("{:{form}} ({:{form}})".format(*(result[side][name] for side in SIDES), form=form))
+        cells.append("{:{form}} ({:{form}})".format(*(result[side][name] or 0 for side in SIDES), form=form))
     print(f"| {folder.name}, {result['engine_version']} | {result['measured']['requests']} | {' | '.join(cells)} |")
     for warning in result["warnings"]:
         print(f"  warning: {warning}")

@@ -284,6 +284,12 @@ def test_a_draft_from_a_lone_config_gets_a_placeholder():
         assert "DRAFT_MODEL" in line
 
 
+def test_sglangs_line_names_the_flag_that_its_later_versions_renamed():
+    _, note, line = launch_lines(load_model("qwen3-8b"), [(Setup("sglang"), 1)], "round-robin")
+    assert "--cuda-graph-max-bs" in shlex.split(line)
+    assert "--cuda-graph-max-bs-decode" in note
+
+
 def test_the_report_has_its_charts_and_keeps_names_as_text(plan):
     page = plan_html(replace(plan, model=replace(plan.model, name="<script>$x$")))
     assert page.count("<svg") == 3

@@ -45,6 +45,8 @@ def launch_lines(model: Model, pools: Sequence[tuple[Setup, int]], routing: Rout
 
 def _notes(model: Model, setup: Setup, role: Role) -> list[str]:
     notes = []
+    if setup.engine == "sglang":
+        notes.append("In SGLang 1.0, write --cuda-graph-max-bs-decode for --cuda-graph-max-bs.")
     if _checkpoint(model, setup) != model.source:
         notes.append(f"Put the id or folder of the model's {setup.weights} checkpoint for {_checkpoint(model, setup)}.")
     if setup.engine == "wattline":

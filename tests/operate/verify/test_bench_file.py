@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 from made_runs import bench_result
@@ -25,6 +28,15 @@ def test_a_detailed_result_is_judged_request_by_request(imported, plan):
     usd = 3 * measured["duration_s"] / 3600
     assert figures["usd_per_million_accepted_tokens"]["measured"]["value"] == pytest.approx(1e6 * usd / (89 * 11))
     assert (figures["ttft_p50_ms"]["inside"], figures["power_w"]["measured"]) == (False, None)
+
+
+def test_a_file_that_vllm_wrote_gives_its_own_summary(imported):
+    text = Path(__file__).with_name("vllm-0.35-bench.json").read_text()
+    own, result = json.loads(text), imported(text, "--ttft", "1s").json
+    measured, rate = result["measured"], result["figures"]["accepted_tokens_per_s"]["measured"]["value"]
+    assert (measured["accepted"], measured["ttft_ms"], measured["tpot_ms"], rate) == pytest.approx(
+        [own[name] for name in ("completed", "median_ttft_ms", "median_tpot_ms", "output_throughput")], rel=1e-3
+    )
 
 
 @pytest.mark.parametrize(("limit", "verdict"), [("1.2s", "met"), ("1s", "unknown"), ("500ms", "missed")])
