@@ -7,21 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import transformers
 
 from wattline.core.errors import UserError
 from wattline.engine.checkpoint import Checkpoint, read_checkpoint, read_config, read_generation_config
+from wattline.engine.hub import COMPANIONS, download
 from wattline.engine.stack import stored_tensors
 from wattline.kernels.linear import linear_weight
 from wattline.workload.model import load_model
 
 _CAUSAL: Any = transformers.AutoModelForCausalLM
-# What a server needs beside the weights, and the terms that go with them.
-_COMPANIONS = (
-    *("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
-    *("generation_config.json", "LICENSE*", "NOTICE*"),
-)
 
 
 def find_model(spec: str | Path) -> tuple[str, Path]:
@@ -37,12 +32,11 @@ def find_model(spec: str | Path) -> tuple[str, Path]:
     if model.experts:  # before hundreds of gigabytes are fetched
         raise UserError(f"{model.name} is a mixture of experts, which cannot be loaded here; choose a dense model")
     with _explained(f"cannot fetch {model.source}", "Check the id, set HF_TOKEN for a gated model, or give a folder"):
-        wanted = ["config.json", "model*.safetensors", "model.safetensors.index.json", *_COMPANIONS]
-        return model.name, Path(huggingface_hub.snapshot_download(model.source, allow_patterns=wanted))
+        return model.name, download(model.source)
 
 
 def companions(folder: Path) -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for glob in _COMPANIONS for path in folder.glob(glob) if path.is_file()}
+    return {path.name: path.read_bytes() for glob in COMPANIONS for path in folder.glob(glob) if path.is_file()}
 
 
 def load_tokenizer(folder: Path) -> Any:
