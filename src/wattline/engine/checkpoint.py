@@ -18,10 +18,10 @@ from wattline.core.errors import UserError
 from wattline.core.files import convert, parse_json, read_text, to_json
 from wattline.engine import layout
 from wattline.engine.layout import Layer
+from wattline.engine.shards import INDEX, SINGLE, indexed_files
 from wattline.kernels.linear import QuantLinear
 
 SHARD_BYTES = 4 * 2**30
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class Checkpoint(Struct, frozen=True, eq=False):
@@ -39,10 +39,6 @@ class Checkpoint(Struct, frozen=True, eq=False):
         """A quantized layer, ready to run."""
         layer = self.layers[name]
         return QuantLinear(layer.weight, self.tensors.get(f"{name}.bias"), layer.activations, self.dtype)
-
-
-class _Index(Struct):
-    weight_map: dict[str, str]
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -81,12 +77,11 @@ def read_checkpoint(folder: Path) -> Checkpoint:
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
     """Every tensor under its stored name, mapped into memory."""
-    files = [_SINGLE]
-    if not (folder / _SINGLE).exists():
-        if not (folder / _INDEX).exists():
-            raise UserError(f"there is no {_SINGLE} or {_INDEX}; save the model's weights as safetensors")
-        index = convert(parse_json(read_text(folder / _INDEX, 64), _INDEX), _Index, _INDEX)
-        files = sorted({Path(name).name for name in index.weight_map.values()})
+    files = [SINGLE]
+    if not (folder / SINGLE).exists():
+        if not (folder / INDEX).exists():
+            raise UserError(f"there is no {SINGLE} or {INDEX}; save the model's weights as safetensors")
+        files = sorted({Path(name).name for name in indexed_files(folder)})
     tensors: dict[str, Tensor] = {}
     for name in files:
         try:
@@ -164,10 +159,10 @@ def _write_tensors(tensors: Iterator[tuple[str, Tensor]], folder: Path, shard_by
         filled, total = filled + tensor.nbytes, total + tensor.nbytes
     homes: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
-        file = _SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        file = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         # Copies, because safetensors refuses tensors that share memory, as layers rounded together do.
         copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in shard.items()}
         save_file(copies, folder / file, {"format": "pt"})
         homes |= dict.fromkeys(shard, file)
     if len(shards) > 1:
-        (folder / _INDEX).write_text(to_json({"metadata": {"total_size": total}, "weight_map": homes}))
+        (folder / INDEX).write_text(to_json({"metadata": {"total_size": total}, "weight_map": homes}))

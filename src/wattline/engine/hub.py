@@ -4,12 +4,11 @@ import contextlib
 from pathlib import Path
 
 import huggingface_hub
-import msgspec
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from wattline.core.errors import UserError
+from wattline.engine.shards import INDEX, SINGLE, indexed_files
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # What a server needs beside the weights, and the terms that go with them.
 COMPANIONS = (
     *("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
@@ -21,17 +20,13 @@ _USUAL_COMPANIONS = (
 )
 
 
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
-
-
 def download(repository: str) -> Path:
     """The folder in the hub's cache. Raises if the weights are out of reach."""
     # When a repository cannot be listed, the client returns what it has cached, which after `plan` is only the config.
     with contextlib.suppress(LocalEntryNotFoundError):
-        wanted = ["config.json", "model*.safetensors", _INDEX, *COMPANIONS]
+        wanted = ["config.json", "model*.safetensors", INDEX, *COMPANIONS]
         folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=wanted))
-        weights = _shards(folder / _INDEX) if (folder / _INDEX).is_file() else [_SINGLE]
+        weights = _shards(folder) if (folder / INDEX).is_file() else [SINGLE]
         if all((folder / name).is_file() for name in ("config.json", *weights)) and any(folder.glob("tokenizer*")):
             return folder
     return _by_name(repository)
@@ -42,9 +37,9 @@ def _by_name(repository: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(repository, name))
 
     try:
-        weights = _shards(fetch(_INDEX))
+        weights = _shards(fetch(INDEX).parent)
     except EntryNotFoundError:
-        weights = [_SINGLE]
+        weights = [SINGLE]
     for name in weights:
         try:
             fetch(name)
@@ -58,10 +53,10 @@ def _by_name(repository: str) -> Path:
     return fetch("config.json").parent
 
 
-def _shards(index: Path) -> list[str]:
+def _shards(folder: Path) -> list[str]:
     """Safetensors files beside the index. Any other entry, or a damaged index, is left for its reader to refuse."""
     try:
-        names = set(msgspec.json.decode(index.read_bytes(), type=_Index).weight_map.values())
-    except msgspec.DecodeError:
+        names = indexed_files(folder)
+    except UserError:
         return []
     return sorted(name for name in names if name.endswith(".safetensors") and name == Path(name).name)
