@@ -32,6 +32,7 @@ SETUPS = [
 ]
 # Clients, and the tokens of each prompt and answer.
 LOADS = [(1, 128, 64), (1, 4096, 16), (8, 1024, 256), (32, 2048, 512), (96, 256, 512)]
+HTTP_BOUND = ("qwen3-0.6b", 96)  # the server's one thread for HTTP falls behind, so this would not time the GPU
 SETTLING_S = 0.4
 
 
@@ -98,7 +99,8 @@ def measure(setups, card, seconds):
             servers = [stack.enter_context(starting(**setup, kv_tokens=90_000)) for setup in pair]
             for setup, url in zip(pair, [address() for address in servers], strict=True):
                 for load in LOADS:
-                    yield setup | asyncio.run(closed_loop(url, card, seconds, *load))
+                    if (setup["model"], load[0]) != HTTP_BOUND:
+                        yield setup | asyncio.run(closed_loop(url, card, seconds, *load))
 
 
 def main():
