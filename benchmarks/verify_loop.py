@@ -106,7 +106,7 @@ def main() -> int:
         folder = args.out / name
         print(f"{name}: {setup['weights']} weights, {setup['kv']} KV, on {gpu} at {limit_w:.0f} W")
         with starting(args.model, device=args.device, **{key: setup[key] for key in SETTINGS}) as address:
-            common = ["verify", folder, "--url", address(), "--warmup", 48, "--duration", f"{args.seconds}s"]
+            common = ["verify", folder, "--url", address(), "--warmup", 16, "--duration", f"{args.seconds}s"]
             common += ["--nvml"] * on_gpu
             print(f"  the engine is up, {time.monotonic() - began_s:.0f} s in")
             starts = [("--start", f"{start_s}s") for start_s in args.starts]

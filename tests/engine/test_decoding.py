@@ -12,10 +12,10 @@ from tiny_models import tiny_model, tiny_tokenizer
 
 from wattline.core.errors import UserError
 from wattline.engine.checkpoint import Checkpoint, write_checkpoint
-from wattline.engine.decoding.batch import Span, lay_out
+from wattline.engine.decoding.batch import lay_out
 from wattline.engine.decoding.engine import Engine
 from wattline.engine.decoding.load import load, load_network
-from wattline.engine.decoding.pages import page_table
+from wattline.engine.decoding.pages import Span, page_table
 from wattline.engine.decoding.runner import Runner
 from wattline.engine.decoding.settings import Draw, Sampling, Settings
 from wattline.engine.decoding.speculation import look_up
@@ -99,26 +99,13 @@ def test_logits_match(made, device, kind, rope):
     torch.testing.assert_close(stepwise_logits(network, text), expected, rtol=0, atol=MARGIN[device])
 
 
-def test_padding_changes_no_logits_and_keeps_a_graphs_inputs_in_place(made, monkeypatch):
+def test_padding_changes_no_logits(made, monkeypatch):
     network, text = made()[2], tokens(53)
     expected = stepwise_logits(network, text)
     monkeypatch.setattr(
         "wattline.engine.decoding.runner.lay_out", lambda d, p, g, _, into, __: lay_out(d, p, g, True, into, bool(p))
     )
     torch.testing.assert_close(stepwise_logits(network, text), expected)
-    batches = [lay_out([Span([1], 0, page_table([1] * rows))] * rows, [], 2, True) for rows in (5, 8)]
-    assert len({tuple(part.storage_offset() for part in batch[:4]) for batch in batches}) == 1
-
-
-@given(st.integers(0, 100), st.lists(st.integers(1, 150), min_size=1, max_size=28), st.sampled_from([1, 4, 7, 200]))
-def test_a_fixed_layout_depends_on_its_rows_alone_and_tiles_each_once(decoding, sizes, group):
-    decodes, prompts = ([Span([1] * size, 0, page_table([1])) for size in kind] for kind in ([1] * decoding, sizes))
-    batch = lay_out(decodes, prompts, group, True, fixed=True)
-    other = lay_out([], [Span([1] * len(batch.tokens), 0, page_table([1]))], group, True, fixed=True)
-    assert [part.storage_offset() for part in batch[:-1]] == [part.storage_offset() for part in other[:-1]]
-    assert (len(batch.tiles), len(batch.outputs), batch.decoding) == (len(other.tiles), len(other.outputs), 0)
-    tiled = [row for first, count in batch.tiles.view(-1, 2).tolist() for row in range(first, first + count)]
-    assert tiled == list(range(decoding + sum(sizes)))
 
 
 def test_an_8_bit_cache_changes_logits_a_little(made):

@@ -10,8 +10,9 @@ from closeness import assert_close
 
 from wattline.engine.decoding import reference
 from wattline.engine.decoding.architecture import Rope
-from wattline.engine.decoding.batch import Span, lay_out
-from wattline.engine.decoding.pages import page_table, pages_for
+from wattline.engine.decoding.batch import lay_out
+from wattline.engine.decoding.pages import Span, page_table, pages_for
+from wattline.engine.decoding.pieces import Heads
 
 triton = pytest.importorskip("triton")
 from wattline.engine.decoding import attention, fused  # noqa: E402
@@ -31,14 +32,20 @@ class Place(NamedTuple):
         eps = torch.finfo(self.dtype).eps
         assert_close(found.float(), expected.float(), rtol=2 * eps, atol=2 * eps)
 
-    def batch(self, decodes, prompts, group, fixed=False):
-        """Of spans given as (start, tokens), on shuffled pages; and the count of pages."""
+    def batch(self, decodes, prompts, group, fixed=False, shared=0):
+        """Of spans given as (start, tokens), on shuffled pages; and the count of pages.
+
+        The spans that decode have their first `shared` pages in common.
+        """
         counts = [pages_for(start + size) for start, size in (*decodes, *prompts)]
         free = random.Random(0).sample(range(1, sum(counts) + 1), sum(counts))
         tables = (page_table(free.pop() for _ in range(count)) for count in counts)
         spans = [[Span([0] * size, start, next(tables)) for start, size in kind] for kind in (decodes, prompts)]
-        batch = lay_out(*spans, group, padded=fixed, fixed=fixed)
-        return type(batch)(*(part.to(self.device) for part in batch[:-1]), batch.decoding), sum(counts) + 1
+        for span in spans[0]:
+            span.pages[:shared] = spans[0][0].pages[:shared]
+        heads = Heads(2, group, max(size for _, size in decodes or [(0, 1)]) - 1)
+        batch = lay_out(*spans, heads, padded=fixed, fixed=fixed)
+        return type(batch)(*(part.to(self.device) for part in batch[:-1]), heads), sum(counts) + 1
 
 
 @pytest.fixture(params=["interpreter"] if INTERPRETED else [pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -78,19 +85,22 @@ def test_rotate_and_store(place, group, dim, normed, fp8):
 
 
 @pytest.mark.parametrize(("group", "dim", "fp8"), [(4, 128, False), (3, 64, False), (4, 128, True)])
-@pytest.mark.parametrize("batched", ["one", "mixed", "fixed", "many"])
+@pytest.mark.parametrize("batched", ["one", "mixed", "fixed", "prompt", "many", "samples", "guesses"])
 def test_attention(place, monkeypatch, group, dim, fp8, batched):
-    far = 100 if INTERPRETED else 3000
+    far = 130 if INTERPRETED else 3000
     decodes, prompts = {
         "one": ([(far, 1)], []),
         "mixed": ([(0, 1), (63, 2)], [(0, 50), (far - 30, 17), (5, 1)]),
         "fixed": ([(0, 1), (far, 2)], [(3, 34)]),
         "many": ([(start, 1) for start in range(0, far, far // (5 if INTERPRETED else 300))], []),
+        "prompt": ([], [(0, 3)]),
+        "samples": ([(far + 9 * index, 1) for index in range(6)], []),
+        "guesses": ([(62, 5), (far, 3), (7, 17)], []),  # the first has a piece whose keys its first rows cannot see
     }[batched]
     if INTERPRETED:  # where each program takes milliseconds
-        for kind, tiling in attention.DECODE.items():
-            monkeypatch.setitem(attention.DECODE, kind, tiling._replace(programs=8))
-    batch, pages = place.batch(decodes, prompts, group, batched == "fixed")
+        monkeypatch.setattr(Heads, "aim", lambda *_: 8)
+    shared = far // 16 if batched == "samples" else 0
+    batch, pages = place.batch(decodes, prompts, group, batched in ("fixed", "prompt"), shared)
     q, cache = 2 * place.normal(len(batch.tokens), 2 * group, dim), place.normal(2, pages, 2, 16, dim)
     for start, position in dict(zip(batch.starts.tolist(), batch.positions.tolist(), strict=True)).items():
         cache[:, batch.tables[start + position // 16], :, position % 16 + 1 :] = torch.nan  # past a sequence's end

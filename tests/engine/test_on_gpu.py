@@ -6,8 +6,7 @@ from wattline.engine.calibrate import calibrate
 from wattline.engine.decoding import reference
 from wattline.engine.decoding import runner as runner_module
 from wattline.engine.decoding.architecture import Architecture
-from wattline.engine.decoding.batch import Span
-from wattline.engine.decoding.pages import page_table
+from wattline.engine.decoding.pages import Span, page_table
 from wattline.engine.decoding.runner import Runner
 from wattline.engine.decoding.settings import Settings
 from wattline.engine.decoding.weights import Random, build_network

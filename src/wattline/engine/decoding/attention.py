@@ -1,13 +1,12 @@
 """Attention over the paged cache, in Triton: one kernel for rows that decode and for tiles of prompts.
 
-A program takes the queries that share one key head, so each key is read once. Where a small batch would leave SMs
-idle, each sequence is split among several programs, and a second kernel weighs their results together.
+A program takes the queries that share one key head, so each key is read once. A decoding row's keys are cut
+into pieces, whose results a second kernel weighs together.
 """
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
@@ -16,28 +15,10 @@ from torch import Tensor
 
 from wattline.engine.decoding.batch import TILE_QUERIES, Batch
 from wattline.engine.decoding.launch import admit_next, await_previous, launch
+from wattline.engine.decoding.pieces import BLOCK_KEYS, FEW_ROWS, PIECE_FIELDS, most_results
 from wattline.serving.kv import PAGE_TOKENS
 
-PAGE = tl.constexpr(PAGE_TOKENS)
-MOST_SPLITS = 32
-
-
-class Tiling(NamedTuple):
-    keys: int  # that a program takes at a time
-    warps: int
-    stages: int
-    programs: int = 1  # sequences are split until there are about so many
-
-
-PROMPT = Tiling(64, 8, 3)
-FEW_ROWS = 4
-# By the bytes of a cached value, and by whether there are more than FEW_ROWS: the fastest of those timed on an H100.
-DECODE = {
-    (2, False): Tiling(64, 4, 3, 256),
-    (2, True): Tiling(64, 4, 3, 512),
-    (1, False): Tiling(64, 4, 2, 256),
-    (1, True): Tiling(64, 4, 3, 512),
-}
+PAGE, KEYS, FIELDS = tl.constexpr(PAGE_TOKENS), tl.constexpr(BLOCK_KEYS), tl.constexpr(PIECE_FIELDS)
 
 
 @triton.jit
@@ -48,22 +29,23 @@ def _low_byte(pairs):
 
 @triton.jit
 def _attend(
-    q, keys, values, out, weights, positions, starts, tables, tiles, scale,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    q, keys, values, out, weights, positions, starts, tables, work, scale,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, QUERIES: tl.constexpr, MOST: tl.constexpr,
     EARLY: tl.constexpr,
 ):  # fmt: skip
-    """With `weights`, `out` gets each split's own result, and `weights` the base-2 log of its softmax's sum."""
+    """`work` has tiles, or with `weights` pieces: `out` then gets each piece's own result, and `weights` the base-2
+    log of its softmax's sum."""
     admit_next(EARLY)
-    head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    if tiles is None:
-        first, count = tl.program_id(0), 1
-    else:
-        first, count = tl.load(tiles + 2 * tl.program_id(0)), tl.load(tiles + 2 * tl.program_id(0) + 1)
-        if count == 0:
-            return
+    head, item = tl.program_id(0) % KV_HEADS, work + tl.program_id(0) // KV_HEADS * (2 if weights is None else FIELDS)
+    first, count = tl.load(item), tl.load(item + 1)
+    if count == 0:
+        await_previous(EARLY)  # if all programs left at once, the next kernel would not wait for the one before
+        return
     position, table = tl.load(positions + first), tables + tl.load(starts + first)
-    share = tl.cdiv(position + count, splits * KEYS) * KEYS
-    end = tl.minimum(split * share + share, position + count)
+    if weights is None:
+        begin, end, result = 0, position + count, 0
+    else:
+        begin, end, result = tl.load(item + 2) * KEYS, tl.load(item + 3), tl.load(item + 4)
     line, column = tl.arange(0, QUERIES), tl.arange(0, DIM)[None, :]
     token, live = line // GROUP, line // GROUP < count
     query = ((first + token).to(tl.int64) * KV_HEADS + head) * GROUP + line % GROUP
@@ -76,7 +58,7 @@ def _attend(
     top, total = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
     width: tl.constexpr = DIM // 2 if narrow else DIM
     mixed, odd = tl.zeros([QUERIES, width], tl.float32), tl.zeros([QUERIES, width], tl.float32)
-    for start in range(split * share, end, KEYS):
+    for start in range(begin, end, KEYS):
         at = start + tl.arange(0, KEYS)
         page = tl.load(table + at // PAGE, at < end, 0).to(tl.int64)
         slot, inside = ((page * KV_HEADS + head) * PAGE + at % PAGE)[:, None], (at < end)[:, None]
@@ -95,44 +77,43 @@ def _attend(
 
     if narrow:
         mixed = tl.interleave(mixed, odd)
-    total = tl.maximum(total, 1.0)  # it is less only for a split without keys
-    part = query * splits + split
+    total = tl.maximum(total, 1.0)  # it is less only for a row that sees none of the piece's keys
+    part = query * MOST + result
     tl.store(out + part[:, None] * DIM + column, mixed / total[:, None], live[:, None])
     if weights is not None:
         tl.store(weights + part, top + tl.log2(total), live)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _combine(parts, weights, out, splits, DIM: tl.constexpr, MOST: tl.constexpr, EARLY: tl.constexpr):
+@triton.jit
+def _combine(
+    parts, weights, out, results, HEADS: tl.constexpr, DIM: tl.constexpr, MOST: tl.constexpr, EARLY: tl.constexpr
+):
+    """A row that does not decode gets zeros."""
     admit_next(EARLY)
-    query, split, column = tl.program_id(0).to(tl.int64), tl.arange(0, MOST), tl.arange(0, DIM)
+    query, result, column = tl.program_id(0).to(tl.int64), tl.arange(0, MOST), tl.arange(0, DIM)
+    given = result < tl.load(results + query // HEADS)
     await_previous(EARLY)
-    logs = tl.load(weights + query * splits + split, split < splits, -float("inf"))
-    results = tl.load(parts + (query * splits + split[:, None]) * DIM + column[None, :], (split < splits)[:, None], 0.0)
+    logs = tl.load(weights + query * MOST + result, given, -1e30)
+    found = tl.load(parts + (query * MOST + result[:, None]) * DIM + column[None, :], given[:, None], 0.0)
     shares = tl.exp2(logs - tl.max(logs))
-    tl.store(out + query * DIM + column, tl.sum(results * shares[:, None], axis=0) / tl.sum(shares))
+    tl.store(out + query * DIM + column, tl.sum(found * shares[:, None], axis=0) / tl.sum(shares))
 
 
 def attend(q: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-    (_, heads, dim), kv_heads, rows = q.shape, cache.shape[2], batch.decoding
-    group, tiles = heads // kv_heads, len(batch.tiles) // 2
-    stored = cache[0], cache[1].view(torch.int16) if cache.element_size() == 1 else cache[1]
+    """Warps and stages are the fastest of those timed on an H100."""
+    (_, heads, dim), kv_heads, rows = q.shape, cache.shape[2], len(batch.results)
+    narrow, tiles = cache.element_size() == 1, len(batch.tiles) // 2
+    stored = cache[0], cache[1].view(torch.int16) if narrow else cache[1]
     out = torch.zeros_like(q) if tiles else torch.empty_like(q)  # no tile covers the padding
-
-    def run(grid: tuple[int, ...], results: tuple[Tensor, Tensor | None], queries: int, tiling: Tiling) -> None:
-        places = batch.positions, batch.starts, batch.tables, batch.tiles if tiling is PROMPT else None
-        sizes = math.log2(math.e) / math.sqrt(dim), kv_heads, group, dim, queries, tiling.keys
-        launch(_attend, grid, q, *stored, *results, *places, *sizes, num_warps=tiling.warps, num_stages=tiling.stages)
-
-    if tiles:
-        run((tiles, kv_heads, 1), (out, None), TILE_QUERIES, PROMPT)
+    places = batch.positions, batch.starts, batch.tables
+    sizes = math.log2(math.e) / math.sqrt(dim), kv_heads, heads // kv_heads, dim
     if rows:
-        tiling, queries = DECODE[cache.element_size(), rows > FEW_ROWS], max(16, triton.next_power_of_2(group))
-        splits = min(tiling.programs // (rows * kv_heads), MOST_SPLITS)
-        if splits > 1:
-            parts, weights = (q.new_empty(rows, heads, splits, width, dtype=torch.float32) for width in (dim, 1))
-            run((rows, kv_heads, splits), (parts, weights), queries, tiling)
-            launch(_combine, (rows * heads,), parts, weights, out, splits, dim, MOST_SPLITS)
-        else:
-            run((rows, kv_heads, 1), (out, None), queries, tiling)
+        most, grid = most_results(rows), (len(batch.pieces) // PIECE_FIELDS * kv_heads,)
+        parts, weights = (q.new_empty(rows, heads, most, width, dtype=torch.float32) for width in (dim, 1))
+        arguments = q, *stored, parts, weights, *places, batch.pieces, *sizes, batch.heads.piece_queries, most
+        launch(_attend, grid, *arguments, num_warps=4, num_stages=2 if narrow and rows <= FEW_ROWS else 3)
+        launch(_combine, (rows * heads,), parts, weights, out, batch.results, heads, dim, most, num_warps=most // 8)
+    if tiles:  # last, as they replace some of those zeros
+        tiled = q, *stored, out, None, *places, batch.tiles, *sizes, TILE_QUERIES, 1
+        launch(_attend, (tiles * kv_heads,), *tiled, num_warps=8, num_stages=3)
     return out.flatten(1)

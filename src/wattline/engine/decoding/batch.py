@@ -7,19 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from wattline.engine.decoding.pages import SCRATCH_PAGE
+from wattline.engine.decoding.pages import SCRATCH_PAGE, Span
+from wattline.engine.decoding.pieces import PIECE_FIELDS, Heads, cut
 
 TILE_QUERIES = 128  # tokens × the heads that share a key, in one tile of a prompt's attention
 FIXED_OUTPUTS = 128  # one of the buckets
 _SMALL_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
-
-
-class Span(NamedTuple):
-    """Tokens that follow the `start` cached ones of a sequence. The token -1 - i stands for the last step's i-th."""
-
-    tokens: Sequence[int]
-    start: int
-    pages: "array[int]"
 
 
 class Batch(NamedTuple):
@@ -28,10 +21,12 @@ class Batch(NamedTuple):
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
     starts: Tensor  # [rows]: where in `tables` the row's sequence begins
-    tables: Tensor  # the pages of each sequence, one sequence after another
-    tiles: Tensor  # the first row and the count of rows of each tile, in turn
+    pieces: Tensor  # of the decoding rows' attention, then empty ones
+    results: Tensor  # for each row that may decode, how many pieces it is in; 0 if it does not decode
+    tiles: Tensor  # of the prompts' attention, longest first: each one's first row and count of rows, in turn
     outputs: Tensor  # the rows that need logits; empty for all
-    decoding: int  # rows that attend one by one, and not in tiles
+    tables: Tensor  # the pages of each sequence, one sequence after another
+    heads: Heads
 
 
 def bucket(rows: int) -> int:
@@ -46,7 +41,7 @@ def buckets(most_rows: int) -> list[int]:
 def lay_out(
     decodes: Sequence[Span],
     prompts: Sequence[Span],
-    group: int,
+    heads: Heads,
     padded: bool,
     into: Tensor | None = None,
     fixed: bool = False,
@@ -55,10 +50,10 @@ def lay_out(
 
     All goes to the buffer `into` in one copy. Without prompts, the place and size of each part in that buffer depend
     only on the number of rows, so a CUDA graph finds it there again. With `fixed` that holds beside prompts too, for
-    up to FIXED_OUTPUTS rows that get logits: every span is then cut into tiles, and empty tiles follow.
+    up to FIXED_OUTPUTS rows that get logits.
     """
-    tokens, positions, starts, tiles = (array("i") for _ in range(4))
-    tables, tile_rows = array("i", [SCRATCH_PAGE]), max(1, TILE_QUERIES // group)
+    tokens, positions, starts = (array("i") for _ in range(3))
+    tables, tile_rows, reaches = array("i", [SCRATCH_PAGE]), max(1, TILE_QUERIES // heads.group), []
     decoding = sum(len(span.tokens) for span in decodes)
     outputs = array("i", range(decoding if prompts else 0))
     for span in (*decodes, *prompts):
@@ -67,28 +62,36 @@ def lay_out(
         positions.extend(range(span.start, span.start + len(span.tokens)))
         starts.extend([len(tables)] * len(span.tokens))
         tables.extend(span.pages)
-        if fixed or begin >= decoding:
-            tiles.extend(
-                each for first in range(begin, end, tile_rows) for each in (first, min(tile_rows, end - first))
-            )
         if begin >= decoding:
+            reaches += [(-positions[row], row, min(tile_rows, end - row)) for row in range(begin, end, tile_rows)]
             outputs.append(end - 1)
+    tiles = array("i", [field for tile in sorted(reaches) for field in tile[1:]])
     for part in (tokens, positions, starts, outputs):
         _pad(part, bucket(len(part)) if padded and part else 0)
+    room = min(len(tokens), FIXED_OUTPUTS) if fixed else decoding if prompts else len(tokens)
+    pieces, results = cut(decodes, heads, room)
+    if fixed or (padded and not prompts):
+        _pad(pieces, PIECE_FIELDS * heads.most_pieces(room))
     if fixed:
-        _pad(outputs, min(len(tokens), FIXED_OUTPUTS))
+        _pad(outputs, room)
         _pad(tiles, 2 * min(len(tokens), len(tokens) // tile_rows + FIXED_OUTPUTS))
 
     flat, cuts = array("i"), []
-    for part in (tokens, positions, starts, tiles, outputs, tables):
+    for part in (tokens, positions, starts, pieces, results, tiles, outputs, tables):
         cuts.append(slice(len(flat), len(flat) + len(part)))
         flat.extend(part)
         flat.extend([0] * (-len(flat) % 4))  # Triton compiles a kernel anew for a pointer off 16 bytes
     whole = torch.frombuffer(flat, dtype=torch.int32)
     if into is not None:
         whole = into[: len(whole)].copy_(whole.pin_memory(), non_blocking=True)
-    rows, places, firsts, tiled, wanted, pages = (whole[cut] for cut in cuts)
-    return Batch(rows, places, firsts, pages, tiled, wanted, 0 if fixed else decoding if prompts else len(tokens))
+    rows, places, firsts, pieced, counts, tiled, wanted, pages = (whole[part] for part in cuts)
+    return Batch(rows, places, firsts, pieced, counts, tiled, wanted, pages, heads)
+
+
+def buffer_size(rows: int, decoding: int, pages: int, heads: Heads) -> int:
+    """That `lay_out` needs for so many rows of prompts and rows that decode, with so many pages in their tables."""
+    room = bucket(max(decoding, FIXED_OUTPUTS))
+    return 6 * bucket(rows + decoding) + PIECE_FIELDS * heads.most_pieces(room) + room + pages + 32
 
 
 def _pad(part: "array[int]", size: int) -> None:

@@ -13,9 +13,8 @@ import torch
 from msgspec.structs import replace
 
 from wattline.core.errors import UserError
-from wattline.engine.decoding.batch import Span
 from wattline.engine.decoding.network import Network
-from wattline.engine.decoding.pages import Pages, pages_for
+from wattline.engine.decoding.pages import Pages, Span, pages_for
 from wattline.engine.decoding.runner import Picked, Runner, page_bytes
 from wattline.engine.decoding.sequence import Ending, Sequence
 from wattline.engine.decoding.settings import Draw, Sampling, Settings

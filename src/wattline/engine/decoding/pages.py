@@ -4,10 +4,19 @@ import hashlib
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 from wattline.serving.kv import PAGE_TOKENS, PrefixCache
 
 SCRATCH_PAGE = 0  # takes the keys and values of rows that only pad a batch
+
+
+class Span(NamedTuple):
+    """Tokens that follow the `start` cached ones of a sequence. The token -1 - i stands for the last step's i-th."""
+
+    tokens: Sequence[int]
+    start: int
+    pages: "array[int]"
 
 
 def page_table(pages: Iterable[int] = ()) -> "array[int]":

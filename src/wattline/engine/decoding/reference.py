@@ -50,7 +50,8 @@ def attend(q: Tensor, cache: Tensor, batch: Batch) -> Tensor:
     """Each row attends to its sequence up to its own position. Returns `[rows, heads × head_dim]`."""
     out = torch.zeros_like(q)
     positions, starts = batch.positions.tolist(), batch.starts.tolist()
-    for first, count in [*((row, 1) for row in range(batch.decoding)), *batch.tiles.view(-1, 2).tolist()]:
+    decoding = [(row, 1) for row, results in enumerate(batch.results.tolist()) if results]
+    for first, count in [*decoding, *batch.tiles.view(-1, 2).tolist()]:
         if not count:
             break
         rows, end = slice(first, first + count), positions[first] + count

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from wattline.engine.decoding.batch import FIXED_OUTPUTS, Batch, Span, bucket, buckets, lay_out
+from wattline.engine.decoding.batch import FIXED_OUTPUTS, Batch, bucket, buckets, buffer_size, lay_out
 from wattline.engine.decoding.network import Linear, Network
-from wattline.engine.decoding.pages import SCRATCH_PAGE, page_table, pages_for
+from wattline.engine.decoding.pages import SCRATCH_PAGE, Span, page_table, pages_for
+from wattline.engine.decoding.pieces import Heads
 from wattline.engine.decoding.settings import Draw, Settings
 from wattline.kernels.dense import DenseLinear
 from wattline.kernels.dispatch import HOPPER
@@ -54,7 +55,8 @@ class Runner:
         self._decode_rows = settings.max_sequences * (1 + settings.guesses)
         self._rows = settings.max_step_tokens + settings.max_sequences * settings.guesses
         self._last_tokens = torch.zeros(self._decode_rows, dtype=torch.int64, device=device)
-        room = 6 * bucket(self._rows + self._decode_rows) + settings.max_sequences * pages_for(max_length) + 32
+        self._heads = Heads(shape.kv_heads, network.architecture.group, settings.guesses)
+        room = buffer_size(self._rows, self._decode_rows, settings.max_sequences * pages_for(max_length), self._heads)
         self._inputs = torch.zeros(room, dtype=torch.int32, device=device) if self._on_gpu else None
         self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
@@ -64,7 +66,7 @@ class Runner:
         outputs = sum(len(span.tokens) for span in decodes) + len(prompts)
         rows = outputs + sum(len(span.tokens) - 1 for span in prompts)
         fixed = self._on_gpu and bool(prompts) and outputs <= FIXED_OUTPUTS and rows <= _MOST_GRAPHED_ROWS
-        batch = lay_out(decodes, prompts, self.network.architecture.group, self._on_gpu, self._inputs, fixed)
+        batch = lay_out(decodes, prompts, self._heads, self._on_gpu, self._inputs, fixed)
         if fixed:  # the head is left out of these many graphs, each of which would keep its logits
             logits = self.network.head(self._replay(self.network.hidden, batch)[: bucket(outputs)])
         elif self._on_gpu and not prompts:
@@ -100,7 +102,7 @@ class Runner:
             pages = page_table([SCRATCH_PAGE] * pages_for(size))
             prompts = [Span([0] * min(size, rows - first), 0, pages) for first in range(0, rows, size)]
             if len(prompts) <= min(FIXED_OUTPUTS, self._sequences):
-                self._graph(network.hidden, lay_out([], prompts, network.architecture.group, True, self._inputs, True))
+                self._graph(network.hidden, lay_out([], prompts, self._heads, True, self._inputs, True))
         for rows in reversed(buckets(self._decode_rows)):
             self.logits([scratch] * min(rows, self._decode_rows))
         self.pick(self.logits([], [scratch]), [Draw()]).wait()
@@ -111,7 +113,7 @@ class Runner:
         return result
 
     def _graph(self, forward: _Forward, batch: Batch) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        if (key := (len(batch.tokens), batch.decoding)) in self._graphs:
+        if (key := (len(batch.tokens), len(batch.tiles))) in self._graphs:
             return self._graphs[key]
         graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other, _ in self._graphs.values()), None)
         torch.cuda.synchronize()

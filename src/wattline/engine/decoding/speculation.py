@@ -3,7 +3,7 @@
 from array import array
 from typing import Protocol
 
-from wattline.engine.decoding.batch import Span
+from wattline.engine.decoding.pages import Span
 from wattline.engine.decoding.runner import Runner
 from wattline.engine.decoding.sequence import Sequence
 
