@@ -181,9 +181,8 @@ def main():
         for scale in (0.5, 2.0)
     } | {"B200, from its datasheet (not fitted)": unfitted(stack(serving_runs.ml_energy(data, "B200")[0])[0], parts)}
 
-    own = accepted(serving_runs.own_engine())
-    own_out = held_out(own, lambda run: (run.model, run.case.weights), 99, functools.partial(fit_own, given=parts))
-    with_own = fit_own(own, parts)
+    own, fit_ours = accepted(serving_runs.own_engine()), functools.partial(fit_own, given=parts)
+    own_out, with_own = held_out(own, lambda run: (run.model, run.case.weights), 99, fit_ours), fit_ours(own)
 
     hopper = [result for result in sparse_by_group if passport_of(result.run.case.gpu).source == "measured"]
     kinds = {"dense, fitted model and version": by_group, "sparse, fitted model and version": hopper} | grouped(
@@ -236,6 +235,7 @@ def main():
         "own": own_table(
             {
                 "**A model in one precision**": own_out,
+                "A kind of card": held_out(own, lambda run: run.case.gpu, 99, fit_ours),
                 "Nothing": unfitted(own, with_own),
                 "Nothing, through the simulator": [simulated(run, fitted) for run in own.runs if run.ttft_ms > 0],
             }

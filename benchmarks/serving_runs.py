@@ -158,18 +158,18 @@ def _weights(config, precision):
 
 
 def own_engine():
-    """What engine_runs.py measured of our engine as a server on an H100, and decode.py of its decoding alone."""
+    """What engine_runs.py measured of our engine as a server on each card, and decode.py of its decoding alone."""
 
-    def run(row, **case):
-        case = {"gpu": "h100-sxm", "engine": "wattline"} | {key: row[key] for key in row.keys() & _OF_A_CASE} | case
+    def rows(name, card):
+        return json.loads((_RESULTS / f"{name}-{card}.json").read_text())["rows"]
+
+    def run(card, row, **case):
+        case = {"gpu": f"{card}-sxm", "engine": "wattline"} | {key: row[key] for key in row.keys() & _OF_A_CASE} | case
         return Run(ServeCase(**case), row.get("ttft_ms", float("nan")), row["tpot_ms"], row["power_w"])
 
-    served, decoded = (
-        json.loads((_RESULTS / f"{name}-h100.json").read_text())["rows"] for name in ("engine", "decode")
-    )
     at_1024 = {"model": "llama-3.1-8b", "input_tokens": 1, "output_tokens": 2046}  # its mean context
-    return [run(row) for row in served] + [
-        run(row | {"tpot_ms": 1e3 * row["step_s"]}, concurrency=row["batch"], **at_1024)
-        for row in decoded
+    return [run(card, row) for card in ("h100", "h200") for row in rows("engine", card)] + [
+        run("h100", row | {"tpot_ms": 1e3 * row["step_s"]}, concurrency=row["batch"], **at_1024)
+        for row in rows("decode", "h100")
         if row["weights"] != "plain PyTorch"
     ]
