@@ -79,7 +79,8 @@ def test_a_card_without_rates_gets_a_note_and_a_wider_interval():
     assert known.notes == ()
     assert any("no rates of Wattline's kernels" in note for note in unknown.notes)
     assert known.tpot_ms.high / known.tpot_ms.value < 1.25 < unknown.tpot_ms.high / unknown.tpot_ms.value
-    assert predicted("h200-sxm").notes == ("no fitted run has Wattline's engine on the NVIDIA H200",)
+    assert any(note.startswith("no fitted run has Wattline's engine on the") for note in unknown.notes)
+    assert predicted("h200-sxm").notes == ()
 
 
 def test_the_calibration_is_that_of_the_engines_measured_runs():
