@@ -37,16 +37,15 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # its config and tokenizer st
 ROOMY, TIGHT = "llama-3.1-8b --gpu h100-sxm", "qwen3-32b --gpu h100-sxm --max-length 8192 --max-gpus 1"
 LOOSE = "--ttft 10m --tpot 1s --max-sequences 256"
 OVERFLOW = f"{TIGHT} {LOOSE} --concurrency 48 --input-tokens 600+-300 --output-tokens 400+-200"
+BURSTS = f"{ROOMY} --traffic {{traces}}/mooncake_conversation_trace.jsonl --ttft 10s --tpot 100ms"
 # The plan's question, and the stretch to send.
 CASES = {
     "azure": (
         f"{ROOMY} --traffic {{traces}}/AzureLLMInferenceTrace_conv.csv --ttft 2s --tpot 100ms --max-length 8192",
         "--duration 60s",
     ),
-    "mooncake": (
-        f"{ROOMY} --traffic {{traces}}/mooncake_conversation_trace.jsonl --ttft 10s --tpot 100ms",
-        "--duration 120s --replicas 1",
-    ),
+    "mooncake": (BURSTS, "--duration 120s --replicas 1"),
+    "mooncake-elsewhere": (BURSTS, "--start 10m --duration 120s --replicas 1"),
     "overflow": (OVERFLOW, "--requests 144"),
     "overflow-uncached": (f"{OVERFLOW} --no-prefix-cache", "--requests 144"),
     "prefix": (

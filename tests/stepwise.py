@@ -12,6 +12,8 @@ class Job:
     generated: float = 0
     computed: float = 0
     decoding: bool = False
+    left_behind: float | None = None  # tokens that it had in the cache when it gave way
+    untouched: float = 0  # of the room that it had then
     first_s: float | None = None
     done_s: float | None = None
 
@@ -40,8 +42,12 @@ def serve_stepwise(replica, jobs, clients=None, cache_blocks=0, block_tokens=0):
             now = planned_s = max(now, coming[0].arrival_s)
         while coming and coming[0].arrival_s <= planned_s:
             waiting.append(coming.pop(0))
-        while used(running) > pool.capacity_tokens:
+        while (short := used(running) - pool.capacity_tokens) > 0:
             job = running.pop()
+            if limits.keeps:
+                cached = job.prompt + job.generated - 1 if job.decoding else job.computed
+                job.left_behind = {"all": cached, "prompt": min(cached, job.prompt - 1)}[limits.keeps]
+                job.untouched = job.prompt + job.generated - short
             job.decoding, job.computed = False, 0
             waiting.insert(0, job)
             preemptions += 1
@@ -59,6 +65,8 @@ def serve_stepwise(replica, jobs, clients=None, cache_blocks=0, block_tokens=0):
                 running.append(job := waiting.pop(0))
                 hits = next((i for i, block in enumerate(job.blocks) if block not in cache), len(job.blocks))
                 job.computed = min(max(hits, shared) * block_tokens, job.prompt - 1)
+                if job.left_behind is not None:
+                    job.computed = max(min(job.left_behind, job.untouched), min(shared * block_tokens, job.prompt - 1))
                 cache = [*job.blocks, *(block for block in cache if block not in job.blocks)][:cache_blocks]
             else:
                 break
@@ -73,6 +81,8 @@ def serve_stepwise(replica, jobs, clients=None, cache_blocks=0, block_tokens=0):
         now += step_s
         for job in decoders:
             job.generated += limits.tokens_per_step
+            for other in waiting:
+                other.untouched -= limits.tokens_per_step
         for job, tokens in chunks:
             job.computed += tokens
             if job.computed == job.prompt + job.generated:

@@ -8,6 +8,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from tiny_models import tiny_model, tiny_tokenizer
 
 from wattline.core.errors import UserError
@@ -24,6 +25,9 @@ from wattline.engine.layout import Layer
 from wattline.engine.pretrained import companions, find_model, load_quantized
 from wattline.kernels import Activations
 from wattline.kernels.rounding import quantize_weight
+from wattline.serving.engines import POLICIES
+from wattline.serving.kv import PAGE_TOKENS
+from wattline.serving.scheduler import Request, Scheduler
 
 ROPES = {
     "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64},
@@ -149,6 +153,31 @@ def test_batching_preemption_and_shared_prefixes_leave_greedy_text_alone(made, d
         assert_greedy(original, sequences, device)
         assert engine.scheduler.reused_tokens > 0
     assert roomy.scheduler.preemptions == 0 < tight.scheduler.preemptions
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize("seed", range(3))
+def test_the_planner_recomputes_about_as_much_after_preemptions_as_the_engine(made, seed):
+    draw, engine = random.Random(seed), engine_of(made(layers=1)[2], kv_tokens=800, max_step_tokens=256)
+    lengths = [(draw.randint(100, 180), draw.randint(30, 70)) for _ in range(24)]
+
+    def recomputed(scheduler, run):
+        sizes, advance = [], scheduler.advance
+        scheduler.advance = lambda chunks: sizes.extend(size for _, size in chunks) or advance(chunks)
+        while scheduler.waiting or scheduler.decoding:
+            run(scheduler)
+        return sum(sizes) - sum(prompt for prompt, _ in lengths)
+
+    def simulated(keeps):
+        scheduler = Scheduler(replace(engine.scheduler.limits, keeps=keeps))
+        scheduler.waiting.extend(Request(index, *pair) for index, pair in enumerate(lengths))
+        return recomputed(scheduler, lambda each: each.advance(each.schedule()))
+
+    for index, (prompt, answer) in enumerate(lengths):
+        engine.add(tokens(prompt, index), replace(FORCED, max_tokens=answer))
+    real = recomputed(engine.scheduler, lambda _: engine.step())
+    allowed = 2 * PAGE_TOKENS * engine.scheduler.preemptions
+    assert abs(simulated(POLICIES["wattline"].keeps) - real) < allowed < simulated(None) - real
 
 
 def test_sequences_that_share_a_prompt_run_at_once_in_a_cache_that_holds_it_once(made, device):

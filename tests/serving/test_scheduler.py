@@ -1,5 +1,7 @@
 from collections import Counter
 
+import pytest
+
 from wattline.serving.kv import KvPool, PrefixCache
 from wattline.serving.routing import Router
 from wattline.serving.scheduler import Limits, Request, Scheduler
@@ -27,6 +29,15 @@ def test_the_newest_request_gives_way_and_recomputes_its_answer_too():
     chunks = [chunk for _ in range(40) for chunk in step(scheduler) if scheduler.decoding]
     assert chunks == [(0, 20), (1, 20), (1, 26)]
     assert (scheduler.preemptions, scheduler.free_tokens, scheduler.context_tokens) == (1, 50, 0)
+
+
+@pytest.mark.parametrize(
+    ("keeps", "first_answer", "again"), [("all", 8, 4), ("prompt", 8, 7), ("all", 20, 16), ("prompt", 20, 16)]
+)
+def test_a_preempted_request_computes_only_what_the_others_took_of_it(keeps, first_answer, again):
+    """It gives way with 26 tokens, when the cache is 2 short. The other then grows until its answer ends."""
+    scheduler = scheduler_with((20, first_answer), (20, 20), capacity=50, keeps=keeps)
+    assert [chunk for _ in range(40) for chunk in step(scheduler)] == [(0, 20), (1, 20), (1, again)]
 
 
 def test_reserving_queues_instead_of_preempting():

@@ -48,6 +48,7 @@ def test_jumping_over_steps_agrees_with_taking_each(seed):
     sequences, (mixed, reserve, ahead, closed, reuse) = int(random.integers(1, 9)), (random.random(5) < 0.5).tolist()
     pool = KvPool(int(random.integers(85, 300)), int(random.integers(0, 5)))
     limits = Limits(sequences, int(random.integers(8, 60)), pool, mixed, reserve, random.choice([1, 1, 1.75, 3]).item())
+    limits = replace(limits, keeps=[None, "prompt", "all"][seed % 3])
     replica = Replica(limits, random_cost(random, sequences), random_cost(random, sequences), 80)
     replica = replace(replica, request_s=0.3, plans_ahead=ahead)
     count, clients = int(random.integers(1, 30)), int(random.integers(1, 12)) if closed else None
@@ -102,6 +103,21 @@ def test_an_over_long_request_is_a_miss_and_delays_nobody():
     assert served.total_s.tolist() == pytest.approx([0.1, math.inf, 0.11])
     assert served.tpot_s.tolist() == pytest.approx([0.01, math.inf, 0.0])
     assert Target(tpot_s=1.0).accepted(served).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("threads", "more", "order"),
+    [
+        (1, {}, [0, 1, 2, 3, 4]),
+        (2, {}, [1, 0, 3, 2, 4]),
+        (4, {}, [3, 1, 2, 0, 4]),
+        (4, {"concurrency": 5}, [0, 1, 2, 3, 4]),
+    ],
+)
+def test_a_short_prompt_overtakes_those_that_came_with_it_where_a_tokenizer_is_free(threads, more, order):
+    replica = replace(flat_replica(1.0, 1), tokenizers=threads)
+    requests = traffic([0, 0, 0, 0, 0 if more else 0.001], [900, 500, 700, 20, 1], 1, **more)
+    assert np.argsort(simulate(Fleet(Pool(replica)), requests).ttft_s).tolist() == order
 
 
 def test_energy_counts_idle_replicas_and_idle_time():

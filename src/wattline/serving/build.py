@@ -55,6 +55,7 @@ def build_replica(
         limits=Limits(
             *(setup.max_sequences, setup.max_step_tokens * setup.pp, pool, policy.mixed, policy.reserve),
             tokens_per_step=speculation.tokens_per_step if speculation else 1.0,
+            keeps=policy.keeps if setup.prefix_cache else None,
         ),
         seconds=_listed(ms, pace_s, sequences / microbatches, rows, 1.0, 1 / microbatches),
         joules=_listed(joules, setup.tp, sequences / microbatches, rows, microbatches, 1.0),
@@ -68,13 +69,15 @@ def build_replica(
         plans_ahead=True,
         transfer_bytes_per_token=float(kv_bytes(model, typical.prompt_tokens, kv=setup.kv, tp=setup.tp, pp=setup.pp))
         / typical.prompt_tokens,
+        tokenizers=policy.tokenizers,
     )
 
 
 def for_decode_pool(replica: Replica) -> Replica:
     """The same replica when requests come with their prompts computed, and simply join the next decode step."""
     seconds = replace(replica.seconds, prompt_step=0.0, prompt_floor=0.0)
-    return replace(replica, limits=replace(replica.limits, mixed=True), seconds=seconds, prefix_cache=False)
+    limits = replace(replica.limits, mixed=True, keeps=None)
+    return replace(replica, limits=limits, seconds=seconds, prefix_cache=False)
 
 
 def _tables(model: Model, card: Card, setup: Setup, typical: Typical, engine: Overheads) -> tuple[Table, Table]:

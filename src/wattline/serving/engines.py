@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from wattline.core.files import read_versioned
+from wattline.serving.scheduler import Kept
 from wattline.serving.setup import Engine
 from wattline.workload.ops import Size
 
@@ -17,13 +18,15 @@ class Policy(Struct, frozen=True):
     mixed: bool  # decodes alongside prompts
     reserve: bool  # admits a request only if its whole output will fit
     max_sequences: int  # by default
+    keeps: Kept | None = None  # of a preempted request, in its prefix cache
+    tokenizers: int = 1  # threads, by default
 
 
 POLICIES: dict[Engine, Policy] = {
-    "vllm": Policy("vLLM", mixed=True, reserve=False, max_sequences=1024),
+    "vllm": Policy("vLLM", mixed=True, reserve=False, max_sequences=1024, keeps="all", tokenizers=4),
     "sglang": Policy("SGLang", mixed=False, reserve=False, max_sequences=4096),
     "trtllm": Policy("TensorRT-LLM", mixed=True, reserve=True, max_sequences=2048),
-    "wattline": Policy("Wattline's engine", mixed=True, reserve=False, max_sequences=256),
+    "wattline": Policy("Wattline's engine", mixed=True, reserve=False, max_sequences=256, keeps="prompt"),
 }
 
 

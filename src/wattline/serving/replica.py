@@ -47,6 +47,7 @@ class Replica(Struct, frozen=True):
     prefix_cache: bool = True
     plans_ahead: bool = False  # schedules each step while the one before runs, so newcomers wait a step more
     transfer_bytes_per_token: float = 0.0  # of KV cache that a GPU sends to a decode pool
+    tokenizers: int = 1  # threads: with several, a short prompt overtakes long ones that came with it
 
 
 class Tally(Struct):

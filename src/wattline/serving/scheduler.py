@@ -9,11 +9,13 @@ import math
 from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 from heapq import heapify, heappop, heappush
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
 from wattline.serving.kv import KvPool, PrefixCache
+
+Kept: TypeAlias = Literal["prompt", "all"]
 
 
 class Limits(Struct, frozen=True):
@@ -23,6 +25,8 @@ class Limits(Struct, frozen=True):
     mixed: bool = True  # sequences go on decoding in a step that holds prompts; otherwise prompts go first
     reserve: bool = False  # room for the whole output is set aside on admission, so nothing is preempted
     tokens_per_step: float = 1.0  # that a decoding sequence gains: more than one with speculation
+    # What a preempted request leaves in the cache, until others grow into it. None: what the prefix cache says.
+    keeps: Kept | None = None
 
 
 class Request(Struct, eq=False, gc=False):
@@ -56,6 +60,9 @@ class Scheduler:
         self.reused_tokens = 0.0
         self._prefilling: Request | None = None  # admitted, with some of its prompt still to compute
         self._step = 0
+        self._grown = 0.0  # tokens that decoding has added to the cache, ever
+        # Of each preempted request: the tokens that it left, and the `_grown` at which the last of them is gone.
+        self._left: dict[int, tuple[float, float]] = {}
         self._endings: list[tuple[int, int]] = []  # a heap of last steps and ids
         self._users: Counter[Hashable] = Counter()  # of each whole block, the running requests that have it
 
@@ -95,6 +102,7 @@ class Scheduler:
             self._step += steps
             grown = steps * len(self.decoding) * limits.tokens_per_step
             self.context_tokens += grown
+            self._grown += grown
             if not limits.reserve:
                 self.free_tokens -= grown
         for request, tokens in chunks:
@@ -140,8 +148,11 @@ class Scheduler:
             self.free_tokens += prefixes.block_tokens * (len(whole) - (len(users) - known))
             # The last token is always computed: the next one is sampled from it.
             request.computed = min(max(prefixes.remember(request.blocks), shared), request.prompt_tokens - 1)
-            if not request.generated:
+            if not request.generated and request.id not in self._left:
                 self.reused_tokens += request.computed
+        if request.id in self._left:
+            tokens, gone_at = self._left.pop(request.id)
+            request.computed = max(min(tokens, gone_at - self._grown), min(shared, request.prompt_tokens - 1))
         return request
 
     def _free(self, request: Request, generated: float) -> None:
@@ -161,11 +172,16 @@ class Scheduler:
         return request
 
     def _preempt(self) -> None:
+        short = -self.free_tokens
         if request := self._prefilling:
             self._prefilling = None
             self._free(request, request.generated + 1)
         else:
             request = self.stop(next(reversed(self.decoding)))
+            request.computed = request.prompt_tokens + request.generated - 1
+        if keeps := self.limits.keeps:  # nothing else is free, so the others take its pages, from the last one on
+            tokens = request.computed if keeps == "all" else min(request.computed, request.prompt_tokens - 1)
+            self._left[request.id] = tokens, self._grown + request.prompt_tokens + request.generated - short
         request.computed = 0
         self.waiting.appendleft(request)
         self.preemptions += 1

@@ -20,6 +20,7 @@ from wattline.serving.steering.playback import play
 from wattline.serving.steering.policy import Predictive
 from wattline.serving.steering.records import Goal, Job
 from wattline.serving.steering.stepper import Stepper
+from wattline.serving.tokenizing import Tokenizers
 from wattline.workload.traffic import Traffic
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -131,6 +132,7 @@ class Load:
         self.inputs: list[int] = traffic.input_tokens.tolist()
         self.outputs: list[int] = traffic.output_tokens.tolist()
         self.lengths = traffic.input_tokens + traffic.output_tokens
+        self.bursts = not traffic.concurrency and bool((np.diff(traffic.arrival_s) == 0).any())
         self.blocks: list[tuple[int, ...]] = [()] * len(traffic)
         if prefixes := traffic.prefixes:
             ids, starts = tuple(prefixes.ids.tolist()), prefixes.starts.tolist()
@@ -189,6 +191,9 @@ def simulate(
     for index, share in enumerate(load.route(requests, first, fleet.routing)):
         own = clients and (clients + first.count - 1 - index) // first.count
         arrivals = _under_way(load, share[:own]) if own and settled else []
+        if load.bursts:
+            turn = Tokenizers(first.replica.tokenizers).turn
+            share.sort(key={i: turn(arrival_s[i], inputs[i]) for i in share}.__getitem__)
         arrivals += [(arrival_s[i], Request(i, inputs[i], lengths[i], blocks[i])) for i in share]
         prefixes = load.prefix_cache(first.replica)
         serve(first.replica, arrivals, times, tally, slowdown=slowdown, clients=own, prefixes=prefixes, on_done=on_done)

@@ -52,7 +52,7 @@ def test_stopping_at_every_arrival_changes_nothing_of_the_planners_timing(seed):
     (mixed, reserve, ahead), count = (random.random(3) < 0.5).tolist(), int(random.integers(1, 40))
     limits = Limits(6, int(random.integers(8, 60)), KvPool(int(random.integers(90, 300)), 2), mixed, reserve)
     cost = StepCost(np.linspace(1, 2, 7).tolist(), [0.003] * 7, (0.02 * np.arange(99)).tolist(), 0.01, 0.001, 0.2)
-    replica = Replica(limits, cost, cost, 85, request_s=0.3, plans_ahead=ahead)
+    replica = Replica(replace(limits, keeps="all"), cost, cost, 85, request_s=0.3, plans_ahead=ahead)
     arrival_s = np.cumsum(random.exponential(random.choice([1, 10, 100]), count)).tolist()
     sizes = random.integers(1, 41, (count, 2)).tolist()
 
@@ -69,6 +69,17 @@ def test_stopping_at_every_arrival_changes_nothing_of_the_planners_timing(seed):
     assert found.first_s + found.done_s == pytest.approx(expected.first_s + expected.done_s)
     assert tallies[1].joules == pytest.approx(tallies[0].joules)
     assert (tallies[1].preemptions, tallies[1].reused_tokens) == (tallies[0].preemptions, tallies[0].reused_tokens)
+
+
+def test_a_burst_reaches_the_scheduler_in_the_planners_order():
+    random, replica = np.random.default_rng(0), machine().replica
+    burst = Traffic(np.repeat([0.0, 1.0, 30.0], 7), random.integers(100, 20_000, 21), random.integers(2, 50, 21))
+    requests = [Request(i, int(burst.input_tokens[i]), int(burst.output_tokens[i])) for i in range(21)]
+    jobs = [(Job(at, GOAL, each.prompt_tokens), each) for at, each in zip(burst.arrival_s, requests, strict=True)]
+    times, server = Times(*([math.inf] * 21 for _ in range(3))), Machine(replica)
+    play(Rival([Ledger(server, 8)], "round-robin"), [Stepper(server, Tally(), None)], jobs, times)
+    assert times.first_s == pytest.approx(burst.arrival_s + simulate(Fleet(Pool(replica)), burst).ttft_s)
+    assert times.first_s != sorted(times.first_s)
 
 
 def test_only_a_badly_cooled_card_throttles_and_then_when_its_thermal_lags_say():

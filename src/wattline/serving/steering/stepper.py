@@ -1,5 +1,6 @@
 """A simulated server that can be stopped at any time and given more work, and whose cards heat up."""
 
+import bisect
 import math
 from collections import deque
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from wattline.serving.scheduler import Request, Scheduler
 from wattline.serving.steering.costs import decode_cost, prompt_w
 from wattline.serving.steering.heat import Heat, Machine
 from wattline.serving.steering.records import Report
+from wattline.serving.tokenizing import Tokenizers
 
 _HEAT_STEPS = 8  # decode steps between two looks at the temperature
 
@@ -34,11 +36,13 @@ class Stepper:
         self._scheduler = Scheduler(machine.replica.limits, prefixes)
         self._heat = Heat(machine.throttling) if machine.throttling else None
         self._prompt_w = prompt_w(machine.replica)
-        self._coming: deque[tuple[float, Request]] = deque()
+        self._tokenizers = Tokenizers(machine.replica.tokenizers)
+        self._coming: deque[tuple[float, int, Request]] = deque()
         self._now_s = self._planned_s = 0.0
 
     def submit(self, request: Request, now_s: float) -> None:
-        self._coming.append((now_s, request))
+        turn = self._tokenizers.turn(now_s, request.prompt_tokens)
+        bisect.insort(self._coming, (*turn, request), key=lambda each: each[:2])
 
     def report(self) -> Report:
         scheduler = self._scheduler
@@ -54,7 +58,7 @@ class Stepper:
         scheduler, coming, tally, heat = self._scheduler, self._coming, self._tally, self._heat
         while self._planned_s < until_s:
             while coming and coming[0][0] <= self._planned_s:
-                scheduler.waiting.append(coming.popleft()[1])
+                scheduler.waiting.append(coming.popleft()[2])
             chunks, next_s = scheduler.schedule(), coming[0][0] if coming else until_s
             sequences, cool = len(scheduler.decoding), self._machine.replica
             if not chunks and not sequences:
