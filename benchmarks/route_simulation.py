@@ -51,7 +51,7 @@ class Scenario(NamedTuple):
 TUNED = {
     "round-robin": (Knobs(max_requests=16, max_waiting_tokens=40_000, queue_s=3.0), 1.0),
     "least-loaded": (Knobs(max_requests=24, max_waiting_tokens=40_000, queue_s=1.0, load="tokens"), 1.0),
-    "prefix-affinity": (Knobs(max_requests=24, max_waiting_tokens=40_000, queue_s=1.0), 0.5),
+    "prefix-affinity": (Knobs(max_requests=16, max_waiting_tokens=40_000, queue_s=3.0, load="waiting"), 0.5),
 }
 RIVAL_CHOICES = {
     "max_waiting_tokens": (15_000, 22_000, 30_000, 40_000, 55_000, 80_000, math.inf),

@@ -70,8 +70,8 @@ class Tuning(Struct, frozen=True):
     work_price: float = 0.1  # of a prompt's time on the GPU
     scarcity_price: float = 1.0  # of that time too, to be admitted at all, if no request finds a place at once
     harm_weight: float = 2.0  # of the tokens that others would lose
-    later_prompts: float = 0.5  # of the recent share of prompts, what is expected to go on slowing decode steps
-    doubt: float = 0.08  # of a predicted time to the first token
+    later_prompts: float = 0.75  # of the recent share of prompts, what is expected to go on slowing decode steps
+    doubt: float = 0.16  # of a predicted time to the first token
 
 
 class _Bid(NamedTuple):
