@@ -52,7 +52,8 @@ def test_stopping_at_every_arrival_changes_nothing_of_the_planners_timing(seed):
     (mixed, reserve, ahead), count = (random.random(3) < 0.5).tolist(), int(random.integers(1, 40))
     limits = Limits(6, int(random.integers(8, 60)), KvPool(int(random.integers(90, 300)), 2), mixed, reserve)
     cost = StepCost(np.linspace(1, 2, 7).tolist(), [0.003] * 7, (0.02 * np.arange(99)).tolist(), 0.01, 0.001, 0.2)
-    replica = Replica(replace(limits, keeps="all"), cost, cost, 85, request_s=0.3, plans_ahead=ahead)
+    limits = replace(limits, keeps=[None, "prompt", "all"][seed % 3])
+    replica = Replica(limits, cost, cost, 85, request_s=0.3, plans_ahead=ahead)
     arrival_s = np.cumsum(random.exponential(random.choice([1, 10, 100]), count)).tolist()
     sizes = random.integers(1, 41, (count, 2)).tolist()
 
