@@ -83,3 +83,14 @@ def test_a_common_system_prompt_does_not_draw_all_requests_to_one_replica():
     router = Router("prefix", 4, cache_blocks=100, block_tokens=100)
     shares = Counter(router.pick(300, ("system", (user, 1), (user, 2))) for user in range(400))
     assert min(shares.values()) >= 90
+
+
+@pytest.mark.parametrize("keeps", [None, "prompt", "all"])
+@pytest.mark.parametrize("prompt", [30, 200], ids=["while decoding", "within its prompt"])
+def test_a_request_that_gave_way_counts_its_shared_prefix_once(keeps, prompt):
+    scheduler = Scheduler(Limits(8, 16, KvPool(prompt + 15, 0), keeps=keeps), PrefixCache(100, 10))
+    scheduler.waiting.extend([Request(0, 20, 20, "ab"), Request(1, prompt, 10, ["a", *range(prompt // 10 - 1)])])
+    for _ in range(80):
+        step(scheduler)
+    assert not scheduler.waiting and not scheduler.decoding
+    assert (scheduler.preemptions, scheduler.reused_tokens) == (1, 10)

@@ -39,6 +39,7 @@ class Request(Struct, eq=False, gc=False):
     computed: float = 0  # tokens whose keys and values are cached, until it starts decoding
     generated: float = 0  # when it last started or stopped decoding
     since_step: int = 0
+    gave_way: bool = False
 
 
 Chunk: TypeAlias = tuple[Request, float]
@@ -148,7 +149,7 @@ class Scheduler:
             self.free_tokens += prefixes.block_tokens * (len(whole) - (len(users) - known))
             # The last token is always computed: the next one is sampled from it.
             request.computed = min(max(prefixes.remember(request.blocks), shared), request.prompt_tokens - 1)
-            if not request.generated and request.id not in self._left:
+            if not (request.generated or request.gave_way):
                 self.reused_tokens += request.computed
         if request.id in self._left:
             tokens, gone_at = self._left.pop(request.id)
@@ -182,6 +183,6 @@ class Scheduler:
         if keeps := self.limits.keeps:  # nothing else is free, so the others take its pages, from the last one on
             tokens = request.computed if keeps == "all" else min(request.computed, request.prompt_tokens - 1)
             self._left[request.id] = tokens, self._grown + request.prompt_tokens + request.generated - short
-        request.computed = 0
+        request.computed, request.gave_way = 0, True
         self.waiting.appendleft(request)
         self.preemptions += 1
