@@ -25,8 +25,8 @@ def run(tmp_path):
     """A run whose TTFT follows its prompts' lengths, with 3% of noise."""
     random = np.random.default_rng(0)
 
-    def made(tpot_s=0.02, gpus=2, ttft_s=0.1, requests=100, rate=5, wrong=None, tasks=400):
-        traffic = synthetic_traffic(parse_lengths("100-4000"), 20, rate_per_s=rate, requests=requests)
+    def made(tpot_s=0.02, gpus=2, ttft_s=0.1, requests=100, rate=5, wrong=None, tasks=400, answer=20):
+        traffic = synthetic_traffic(parse_lengths("100-4000"), answer, rate_per_s=rate, requests=requests)
         noise = random.lognormal(0, 0.03, (2, requests))
         text = bench_result(traffic, ttft_s * traffic.input_tokens / 2000 * noise[0], tpot_s * noise[1])
         (path := tmp_path / "bench.json").write_text(text)
@@ -53,11 +53,25 @@ def run(tmp_path):
         ({"wrong": 1, "tasks": 10}, {"wrong": 1, "tasks": 10}, "undecided", "too few"),
         ({"wrong": 40}, {}, "undecided", "same tasks"),
         ({}, {"rate": 2}, "undecided", "request rates"),
+        # Less load makes the same server look dearer, and more load hides a dearer one or excuses a slower one.
+        ({}, {"rate": 4.3}, "undecided", "14% fewer tokens a second"),
+        ({}, {"rate": 4.7, "answer": 19}, "undecided", "fewer tokens a second"),
+        ({"gpus": 8}, {"rate": 5.7, "gpus": 9}, "undecided", "14% more tokens a second"),
+        ({}, {"rate": 5.7, "tpot_s": 0.026}, "roll back", "TPOT, median"),
+        ({}, {"rate": 4.3, "gpus": 3}, "roll back", "Cost"),
+        ({}, {"rate": 5.7, "tpot_s": 0.026, "gpus": 1}, "keep", "less money"),
+        ({}, {"rate": 5.7}, "keep", "nothing is worse"),
     ],
 )
 def test_the_verdict(run, before, after, verdict, said):
     comparison = compare(run(**before), run(**after))
     assert (comparison.verdict, said in " ".join(comparison.reasons)) == (verdict, True), comparison.reasons
+
+
+def test_a_difference_in_load_is_named_even_if_it_decides_nothing(run):
+    same, lighter = (compare(run(), run(rate=rate)) for rate in (5, 4.75))
+    assert not any("tokens a second" in each for each in same.warnings)
+    assert (lighter.verdict, "5% fewer tokens a second" in lighter.warnings[0]) == ("keep", True)
 
 
 def test_accuracies_that_were_scored_differently_are_not_compared(run):

@@ -27,6 +27,9 @@ _LATENCIES = tuple(f"{name}_{key}_ms" for name in ("ttft", "tpot") for key in ("
 _COSTS = ("joules_per_accepted_token", "usd_per_million_accepted_tokens")
 _RISING = (*SHARES, "accepted_tokens_per_s")  # more is better
 _ATTAINMENT_TOLERANCE = 0.02
+# The most that an open loop's load alone moves a figure: as this power of the tokens asked for each second.
+_BY_LOAD = {"accepted_tokens_per_s": 1, **dict.fromkeys(_COSTS, -1)}
+_NOTABLE_LOAD = 0.02
 Finding = Literal["better", "no worse", "worse", "unsure"]
 
 
@@ -39,13 +42,26 @@ def compare(
     the canary meets a stated target. Nothing pays for accuracy.
     """
     paired, changes = _paired_latencies(baseline, canary), {}
+    load, load_decides = _load_ratio(baseline, canary), set[str]()
     for name in (*_LATENCIES, "attainment", "accepted_tokens_per_s", *_COSTS):
         before, after = baseline.figure(name), canary.figure(name)
         if before and after and (name == "attainment" or before.value > 0):
             change = paired.get(name) or _change(before, after, relative=name != "attainment")
             allowed = _ATTAINMENT_TOLERANCE if name == "attainment" else tolerance
-            changes[name] = Change(before, after, change, _finding(change, allowed, name in _RISING))
-    unlike, warnings = _unlike(baseline, canary), []
+            finding = _finding(change, allowed, name in _RISING)
+            levelled = _finding(_without(change, load ** _BY_LOAD.get(name, 0)), allowed, name in _RISING)
+            if {finding, levelled} == {"better", "no worse"}:
+                finding = "no worse"
+            elif finding != levelled:
+                finding = "unsure"
+                load_decides.add(name)
+            changes[name] = Change(before, after, change, finding)
+    unlike = _unlike(baseline, canary)
+    other_load = (
+        f"the canary was asked for {abs(load - 1):.0%} {'more' if load > 1 else 'fewer'} tokens a second, "
+        "which alone moves the energy and cost of each"
+    )
+    warnings = [other_load] if abs(load - 1) > _NOTABLE_LOAD else []
     if baseline.tasks and canary.tasks and (change_in := _accuracy(baseline.tasks, canary.tasks)):
         finding = _finding(change_in, accuracy_tolerance, rising=True)
         changes["accuracy"] = Change(baseline.tasks.accuracy, canary.tasks.accuracy, change_in, finding)
@@ -84,6 +100,8 @@ def compare(
         verdict, reasons = "roll back", [f"worse: {'; '.join(TITLES[name] for name in worse)}"]
     elif canary.verdict == "unknown":
         reasons = ["it is not known whether the canary meets the target"]
+    elif other_load in warnings and load_decides.intersection(unsure):
+        reasons = [other_load]
     elif unsure:
         reasons = [f"too few requests or tasks to clear: {'; '.join(TITLES[name] for name in unsure)}"]
     else:
@@ -94,7 +112,7 @@ def compare(
         changes=changes,
         tolerance=tolerance,
         accuracy_tolerance=accuracy_tolerance,
-        warnings=(*(each for each in unlike if each not in reasons), *warnings),
+        warnings=tuple(each for each in (*unlike, *warnings) if each not in reasons),
     )
 
 
@@ -107,6 +125,17 @@ def _finding(change: Estimate, tolerance: float, rising: bool) -> Finding:
     if most < 0 and harm < -tolerance / 2:
         return "better"
     return "no worse" if most <= tolerance else "unsure"
+
+
+def _load_ratio(baseline: Verification, canary: Verification) -> float:
+    """Of the tokens asked for each second. In a closed loop the server sets that pace, so it counts as the same."""
+    before, after = ((run.measured.rate_per_s or 0.0) * run.measured.output_tokens for run in (baseline, canary))
+    return after / before if before and after else 1.0
+
+
+def _without(change: Estimate, factor: float) -> Estimate:
+    value, low, high = ((end - (factor - 1)) / factor for end in (change.value, change.low, change.high))
+    return Estimate(value, low, high, change.basis)
 
 
 def _change(before: Estimate, after: Estimate, relative: bool) -> Estimate:
