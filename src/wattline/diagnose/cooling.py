@@ -105,7 +105,7 @@ def _card_finding(shift: Shift, peers_c: float | None, baseline: str, inlet_c: f
     evidence = f"At equal power the die is {shift.excess_c:.1f} °C warmer than by {baseline}"
     resistance = f"its thermal resistance is up {own_c / max(shift.rise_c, 1):.0%}"
     if peers_c is not None:
-        return finding("hotter_than_baseline", f"{evidence}, and its peers {peers_c:+.1f} °C: {resistance}.")
+        return finding("hotter_than_baseline", f"{evidence}, and its peers {peers_c:+z.1f} °C: {resistance}.")
     if inlet_c is not None and own_c - inlet_c >= _allowed_c(shift):
         return finding("hotter_than_baseline", f"{evidence}{_inlet(inlet_c)}.")
     if inlet_c is None and shift.shape == "resistance":
@@ -116,7 +116,7 @@ def _card_finding(shift: Shift, peers_c: float | None, baseline: str, inlet_c: f
         return finding("server_warm", f"{evidence}{_inlet(inlet_c) or ', at rest as under load'}.")
     if abs(shift.mem_excess_c) <= _DIE_ALONE * shift.excess_c:  # a warmer inlet would warm both alike
         return finding(
-            "hotter_than_baseline", f"{evidence}, and its memory {shift.mem_excess_c:+.1f} °C: {resistance}."
+            "hotter_than_baseline", f"{evidence}, and its memory {shift.mem_excess_c:+z.1f} °C: {resistance}."
         )
     return finding("hotter_unplaced", f"{evidence}.")
 
@@ -128,7 +128,7 @@ def _inlet_rise_c(server: ServerLog, baseline: Baseline, span: tuple[float, floa
 
 
 def _inlet(rise_c: float | None) -> str:
-    return "" if rise_c is None else f"; the inlet has moved by {rise_c:+.1f} °C"
+    return "" if rise_c is None else f"; the inlet has moved by {rise_c:+z.1f} °C"
 
 
 def laid_on_racks(

@@ -33,7 +33,7 @@ def sensor_findings(gpu: GpuLog, peers: list[GpuLog]) -> Iterator[Finding]:
             return
     beside = len(series.known("bmc_temp_c")) * series.step_s >= _LEAST_S
     if beside and abs(apart_c := median(series["temp_c"] - series["bmc_temp_c"])) >= _DISAGREE_C:
-        yield finding("sensors_disagree", f"The driver reads {apart_c:+.0f} °C against the BMC.")
+        yield finding("sensors_disagree", f"The driver reads {apart_c:+z.0f} °C against the BMC.")
 
 
 def _standstills(series: Series, channel: str) -> Iterator[Series]:

@@ -206,7 +206,7 @@ def _heat_checks(passport: Passport, wanted: Criteria) -> Iterator[Check]:
         yield _at_most("Die temperature", peak_c, wanted.max_temp_c, "°C")
     soak = passport.soak
     if soak and soak.load.kind == "soak":
-        found = f"{soak.rate_drift:+.1%} over {format_duration(soak.seconds)}"
+        found = f"{soak.rate_drift:+z.1%} over {format_duration(soak.seconds)}"
         yield Check(
             "Drift", _status(-soak.rate_drift <= wanted.max_drift), found, f"at most {wanted.max_drift:.0%} slower"
         )

@@ -79,14 +79,14 @@ def caveats(passport: Passport) -> list[str]:
     sentences += conditions.problems if conditions else []
     sentences += [f"Skipped {what.rstrip('.')}." for what in (conditions.skipped if conditions else [])]
     if soak:
-        warmer = "" if soak.temp_drift_c is None else f" and the die's temperature by {soak.temp_drift_c:+.0f} °C"
-        drift = f"over {format_duration(soak.seconds)} of one load, speed changed by {soak.rate_drift:+.1%}{warmer}"
+        warmer = "" if soak.temp_drift_c is None else f" and the die's temperature by {soak.temp_drift_c:+z.0f} °C"
+        drift = f"over {format_duration(soak.seconds)} of one load, speed changed by {soak.rate_drift:+z.1%}{warmer}"
         advice = "Use --soak 30m or longer to see the card with its server warmed through."
         sentences.append(f"Heat-soaked: {drift}." if soak.heat_soaked else f"Not heat-soaked: {drift}. {advice}")
         if soak.server_power_w:
             sentences.append(f"At its end the whole server drew {soak.server_power_w:,.0f} W, by the BMC.")
         if soak.inlet_c is not None:
-            moved = "" if soak.inlet_drift_c is None else f", {soak.inlet_drift_c:+.0f} °C from its start"
+            moved = "" if soak.inlet_drift_c is None else f", {soak.inlet_drift_c:+z.0f} °C from its start"
             sentences.append(f"The inlet was then at {soak.inlet_c:.0f} °C{moved}.")
     return sentences
 

@@ -182,7 +182,7 @@ def comparison_rows(comparison: Comparison) -> list[tuple[str, str, str, str]]:
     old, new = comparison.old_fallback_rate or 0.0, comparison.new_fallback_rate or 0.0
     return [
         row(comparison.time.name.capitalize(), comparison.time),
-        ("Fallback rate", f"{old:.1%}", f"{new:.1%}", f"{100 * (new - old):+.1f} points".replace("-", "−")),
+        ("Fallback rate", f"{old:.1%}", f"{new:.1%}", f"{100 * (new - old):+z.1f} points".replace("-", "−")),
         *(row(PARTS.get(change.name, change.name), change) for change in comparison.split),
         *(row(change.name[:80], change) for change in comparison.kernels),
     ]

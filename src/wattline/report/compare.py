@@ -22,14 +22,14 @@ def show_comparison(result: Comparison) -> None:
 
 
 def _cells(row: Row) -> list[str | Text]:
-    word = {"same": "", "explained": f"conditions explain {row.expected_ratio - 1:+.0%}"}.get(row.change, row.change)
+    word = {"same": "", "explained": f"conditions explain {row.expected_ratio - 1:+z.0%}"}.get(row.change, row.change)
     return [
         row.label,
         number(row.a.value),
         number(row.b.value),
         row.unit,
-        f"{row.ratio.value - 1:+.1%} ({row.ratio.low - 1:+.1%} to {row.ratio.high - 1:+.1%})",
-        f"{row.power_ratio - 1:+.0%}" if row.power_ratio else "",
+        f"{row.ratio.value - 1:+z.1%} ({row.ratio.low - 1:+z.1%} to {row.ratio.high - 1:+z.1%})",
+        f"{row.power_ratio - 1:+z.0%}" if row.power_ratio else "",
         Text("regression", "bold red") if row.regression else word,
     ]
 

@@ -44,8 +44,8 @@ def _change(move: Move) -> str:
 
 def _percent(ratio: Estimate | float | None) -> str:
     if isinstance(ratio, Estimate):
-        return f"{ratio.value - 1:+.1%} ({ratio.low - 1:+.1%} to {ratio.high - 1:+.1%})"
-    return "" if ratio is None else f"{ratio - 1:+.1%}"
+        return f"{ratio.value - 1:+z.1%} ({ratio.low - 1:+z.1%} to {ratio.high - 1:+z.1%})"
+    return "" if ratio is None else f"{ratio - 1:+z.1%}"
 
 
 def _notes(terminal: Console, result: Tuning) -> None:

@@ -63,8 +63,8 @@ def losses(gpu: GpuDiagnosis) -> list[str]:
 def gpu_facts(gpu: GpuDiagnosis) -> list[tuple[str, str]]:
     warmth = gpu.warmth
     heat = [
-        warmth.over_baseline_c is not None and f"{warmth.over_baseline_c:+.1f} °C against {warmth.baseline}",
-        warmth.over_peers_c is not None and f"{warmth.over_peers_c:+.1f} °C against its peers",
+        warmth.over_baseline_c is not None and f"{warmth.over_baseline_c:+z.1f} °C against {warmth.baseline}",
+        warmth.over_peers_c is not None and f"{warmth.over_peers_c:+z.1f} °C against its peers",
     ]
     aged = gpu.ageing
     facts = {

@@ -94,7 +94,7 @@ def facts(plan: Plan, best: Option) -> list[tuple[str, str]]:
         how = "gives way first" if plan.cliff else "is nearest to giving way"
         rows.append(("Limit", f"{binding.limit}. {first[0].upper()}{first[1:]} {how}: {binding.why}"))
         rows += [
-            ("Relief" * (index == 0), f"{relief.gain:+.0%} load with {relief.change}")
+            ("Relief" * (index == 0), f"{relief.gain:+z.0%} load with {relief.change}")
             for index, relief in enumerate(binding.reliefs)
         ]
     evidence = (

@@ -57,7 +57,7 @@ def setting(result: Verification) -> str:
 
 def figure_table(result: Verification) -> tuple[tuple[str, ...], list[tuple[str, ...]]]:
     def beside(name: str, figure: Figure) -> tuple[str, ...]:
-        error = "" if figure.error is None else f"{figure.error:+.1%}"
+        error = "" if figure.error is None else f"{figure.error:+z.1%}"
         predicted = shown(name, figure.predicted) if figure.predicted else "unbounded"
         return (predicted, error, "outside" * (figure.inside is False)) if result.prediction else ()
 
@@ -116,7 +116,7 @@ def facts(result: Verification) -> list[tuple[str, str]]:
         )
         rows.append(("Recalibrated", f"{times}. Stored as {done.path}"))
         keys = (name for name in done.errors if name.startswith(("ttft_p50", "tpot_p50", "tpot_mean", "joules")))
-        rows.append(("Fit to this run", "; ".join(f"{TITLES[name]} {done.errors[name]:+.1%}" for name in keys)))
+        rows.append(("Fit to this run", "; ".join(f"{TITLES[name]} {done.errors[name]:+z.1%}" for name in keys)))
     return rows
 
 
@@ -128,7 +128,7 @@ def canary_headline(comparison: Comparison) -> str:
 def change_rows(comparison: Comparison) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     for name, each in comparison.changes.items():
-        value, low, high = (f"{100 * end:+.1f}" for end in (each.change.value, each.change.low, each.change.high))
+        value, low, high = (f"{100 * end:+z.1f}" for end in (each.change.value, each.change.low, each.change.high))
         change = f"{value}{' points' if name in SHARES else '%'}" + f" ({low} to {high})" * (low != high)
         before, after = (shown(name, Estimate.within(run.value, 0)) for run in (each.baseline, each.canary))
         rows.append((TITLES.get(name, name), before, after, change, each.finding))
