@@ -92,5 +92,5 @@ def test_a_request_that_gave_way_counts_its_shared_prefix_once(keeps, prompt):
     scheduler.waiting.extend([Request(0, 20, 20, "ab"), Request(1, prompt, 10, ["a", *range(prompt // 10 - 1)])])
     for _ in range(80):
         step(scheduler)
-    assert not (scheduler.waiting or scheduler.decoding)
+    assert len(scheduler.waiting) + len(scheduler.decoding) == 0
     assert (scheduler.preemptions, scheduler.reused_tokens) == (1, 10)
