@@ -4,6 +4,7 @@ import math
 from typing import Literal
 
 import numpy as np
+from msgspec.structs import replace
 
 from wattline.core.estimate import Estimate
 from wattline.operate.verify.figures import Z_90, Timings, bracket, resamples
@@ -41,27 +42,10 @@ def compare(
     Slower answers are a fair price for lower cost, and higher cost for a target that was being missed, as long as
     the canary meets a stated target. Nothing pays for accuracy.
     """
-    paired, changes = _paired_latencies(baseline, canary), {}
-    load, load_decides = _load_ratio(baseline, canary), set[str]()
-    for name in (*_LATENCIES, "attainment", "accepted_tokens_per_s", *_COSTS):
-        before, after = baseline.figure(name), canary.figure(name)
-        if before and after and (name == "attainment" or before.value > 0):
-            change = paired.get(name) or _change(before, after, relative=name != "attainment")
-            allowed = _ATTAINMENT_TOLERANCE if name == "attainment" else tolerance
-            finding = _finding(change, allowed, name in _RISING)
-            levelled = _finding(_without(change, load ** _BY_LOAD.get(name, 0)), allowed, name in _RISING)
-            if {finding, levelled} == {"better", "no worse"}:
-                finding = "no worse"
-            elif finding != levelled:
-                finding = "unsure"
-                load_decides.add(name)
-            changes[name] = Change(before, after, change, finding)
-    unlike = _unlike(baseline, canary)
-    other_load = (
-        f"the canary was asked for {abs(load - 1):.0%} {'more' if load > 1 else 'fewer'} tokens a second, "
-        "which alone moves the energy and cost of each"
-    )
-    warnings = [other_load] if abs(load - 1) > _NOTABLE_LOAD else []
+    changes, load = _changes(baseline, canary, tolerance), _load_ratio(baseline, canary)
+    disputed = _disputed(changes, load, tolerance)
+    changes |= disputed
+    unlike, other_load, warnings = _unlike(baseline, canary), _other_load(load), []
     if baseline.tasks and canary.tasks and (change_in := _accuracy(baseline.tasks, canary.tasks)):
         finding = _finding(change_in, accuracy_tolerance, rising=True)
         changes["accuracy"] = Change(baseline.tasks.accuracy, canary.tasks.accuracy, change_in, finding)
@@ -100,8 +84,8 @@ def compare(
         verdict, reasons = "roll back", [f"worse: {'; '.join(TITLES[name] for name in worse)}"]
     elif canary.verdict == "unknown":
         reasons = ["it is not known whether the canary meets the target"]
-    elif other_load in warnings and load_decides.intersection(unsure):
-        reasons = [other_load]
+    elif other_load and disputed.keys() & unsure:
+        reasons = other_load
     elif unsure:
         reasons = [f"too few requests or tasks to clear: {'; '.join(TITLES[name] for name in unsure)}"]
     else:
@@ -112,8 +96,19 @@ def compare(
         changes=changes,
         tolerance=tolerance,
         accuracy_tolerance=accuracy_tolerance,
-        warnings=tuple(each for each in (*unlike, *warnings) if each not in reasons),
+        warnings=tuple(each for each in (*unlike, *other_load, *warnings) if each not in reasons),
     )
+
+
+def _changes(baseline: Verification, canary: Verification, tolerance: float) -> dict[str, Change]:
+    paired, changes = _paired_latencies(baseline, canary), {}
+    for name in (*_LATENCIES, "attainment", "accepted_tokens_per_s", *_COSTS):
+        before, after = baseline.figure(name), canary.figure(name)
+        if before and after and (name == "attainment" or before.value > 0):
+            change = paired.get(name) or _change(before, after, relative=name != "attainment")
+            allowed = _ATTAINMENT_TOLERANCE if name == "attainment" else tolerance
+            changes[name] = Change(before, after, change, _finding(change, allowed, name in _RISING))
+    return changes
 
 
 def _finding(change: Estimate, tolerance: float, rising: bool) -> Finding:
@@ -133,9 +128,22 @@ def _load_ratio(baseline: Verification, canary: Verification) -> float:
     return after / before if before and after else 1.0
 
 
-def _without(change: Estimate, factor: float) -> Estimate:
-    value, low, high = ((end - (factor - 1)) / factor for end in (change.value, change.low, change.high))
-    return Estimate(value, low, high, change.basis)
+def _disputed(changes: dict[str, Change], load: float, tolerance: float) -> dict[str, Change]:
+    """The changes whose finding would be another at the baseline's load, each with what holds at both loads."""
+    disputed = {}
+    for name in changes.keys() & _BY_LOAD:
+        each = changes[name]
+        levelled = _change(each.baseline, each.canary.scaled(load ** -_BY_LOAD[name]), relative=True)
+        findings = {each.finding, _finding(levelled, tolerance, name in _RISING)}
+        if len(findings) > 1:
+            disputed[name] = replace(each, finding="no worse" if findings == {"better", "no worse"} else "unsure")
+    return disputed
+
+
+def _other_load(load: float) -> list[str]:
+    asked = f"{abs(load - 1):.0%} {'more' if load > 1 else 'fewer'} tokens a second"
+    warning = f"the canary was asked for {asked}, which alone moves the energy and cost of each"
+    return [warning] if abs(load - 1) > _NOTABLE_LOAD else []
 
 
 def _change(before: Estimate, after: Estimate, relative: bool) -> Estimate:
