@@ -3,7 +3,7 @@
 from rich.text import Text
 
 from wattline.passport.compare import Comparison, Row
-from wattline.report.terminal import console, number, table
+from wattline.report.terminal import console, number, percent_change, table
 
 
 def show_comparison(result: Comparison) -> None:
@@ -28,7 +28,7 @@ def _cells(row: Row) -> list[str | Text]:
         number(row.a.value),
         number(row.b.value),
         row.unit,
-        f"{row.ratio.value - 1:+z.1%} ({row.ratio.low - 1:+z.1%} to {row.ratio.high - 1:+z.1%})",
+        percent_change(row.ratio),
         f"{row.power_ratio - 1:+z.0%}" if row.power_ratio else "",
         Text("regression", "bold red") if row.regression else word,
     ]

@@ -5,14 +5,13 @@ from pathlib import Path
 
 from rich.console import Console
 
-from wattline.core.estimate import Estimate
 from wattline.operate.control.journal import Restored
 from wattline.operate.control.model import Move
 from wattline.operate.control.restore import Entry
 from wattline.operate.control.settings import TITLES, Setting, Values, shown
 from wattline.operate.control.tune import Applied, Tuning
 from wattline.report.audit_text import printable
-from wattline.report.terminal import console, interval, number, table
+from wattline.report.terminal import console, interval, number, percent_change, table
 
 _OBJECTIVES = {"energy": "work a joule", "edp": "speed² a watt", "speed": "speed", "power": "the fewest watts"}
 _BY_HAND = {"power_limit_w": "-pl {:g}", "core_clock_mhz": "-rgc", "mem_clock_mhz": "-rmc"}
@@ -42,12 +41,6 @@ def _change(move: Move) -> str:
     return printable(f"{TITLES[move.name]}: {shown(move.name, move.before)} → {shown(move.name, move.after)}")
 
 
-def _percent(ratio: Estimate | float | None) -> str:
-    if isinstance(ratio, Estimate):
-        return f"{ratio.value - 1:+z.1%} ({ratio.low - 1:+z.1%} to {ratio.high - 1:+z.1%})"
-    return "" if ratio is None else f"{ratio - 1:+z.1%}"
-
-
 def _notes(terminal: Console, result: Tuning) -> None:
     for note in result.notes:
         terminal.print(printable(f"{note}."))
@@ -55,7 +48,7 @@ def _notes(terminal: Console, result: Tuning) -> None:
 
 def _show_proposal(terminal: Console, result: Tuning) -> None:
     proposal = result.proposal
-    rows = [(_change(m), *map(_percent, (m.rate_ratio, m.power_ratio, m.gain))) for m in proposal.moves]
+    rows = [(_change(m), *map(percent_change, (m.rate_ratio, m.power_ratio, m.gain))) for m in proposal.moves]
     if rows:
         terminal.print(table(("The model proposes", "Speed", "Power", "Gain"), rows, right=(1, 2, 3)))
         terminal.print()
@@ -83,9 +76,9 @@ def _show_applied(terminal: Console, result: Tuning, applied: Applied) -> None:
     rows = [
         (
             _change(trial.move),
-            _percent(trial.move.gain),
-            *(_percent(ratio and ratio.value) for ratio in (trial.rate_ratio, trial.power_ratio)),
-            _percent(trial.gain),
+            percent_change(trial.move.gain),
+            *(percent_change(ratio and ratio.value) for ratio in (trial.rate_ratio, trial.power_ratio)),
+            percent_change(trial.gain),
             "passed" if applied.stopped and trial.outcome == "kept" else trial.outcome,
         )
         for trial in applied.trials
@@ -100,7 +93,9 @@ def _show_applied(terminal: Console, result: Tuning, applied: Applied) -> None:
     elif applied.kept:
         scope = "the board and its share of the fans" if "fan_policy" in applied.kept else "the board"
         terminal.print(f"Kept: {_listed(applied.kept)}.", style="bold green")
-        terminal.print(f"Speed {_percent(applied.rate_ratio)}; power of {scope} {_percent(applied.power_ratio)}.")
+        terminal.print(
+            f"Speed {percent_change(applied.rate_ratio)}; power of {scope} {percent_change(applied.power_ratio)}."
+        )
         terminal.print(f"`wattline control restore` undoes this. Journal: {applied.journal}", soft_wrap=True)
     else:
         terminal.print("Nothing was kept: the settings are as they were.", style="bold")

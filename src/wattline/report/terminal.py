@@ -34,6 +34,13 @@ def interval(estimate: Estimate | None, unit: str = "") -> str:
     return shown if estimate.low == estimate.high else f"{shown} ({number(estimate.low)}–{number(estimate.high)})"
 
 
+def percent_change(ratio: Estimate | float | None) -> str:
+    """How far a ratio is from 1: "+5.3% (+0.2% to +9.5%)", or nothing."""
+    if isinstance(ratio, Estimate):
+        return f"{ratio.value - 1:+z.1%} ({ratio.low - 1:+z.1%} to {ratio.high - 1:+z.1%})"
+    return "" if ratio is None else f"{ratio - 1:+z.1%}"
+
+
 def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], right: Iterable[int] = ()) -> Table:
     """A plain table; the columns numbered in `right` align right. Empty headers are not shown."""
     right = set(right)
