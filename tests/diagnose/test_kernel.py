@@ -13,6 +13,7 @@ from wattline.telemetry.logs.log import XidEvent
 
 GPU, NIC, PORT = "0000:4c:00.0", "mlx5_core 0000:a1:00.0", "pcieport 0000:4a:02.0"
 XID, SXID = "NVRM: Xid (PCI:0000:4c:00): ", "nvidia-nvswitch1: SXid (PCI:0000:c5:00.0): "
+REFUSED = "NVRM: refcntRequestReference_IMPL: Failed to enter state 1 (current state: 0, status:"
 LOADED = "NVRM: loading NVIDIA UNIX Open Kernel Module for x86_64  580.65.06"
 PROBED, UP, DOWN = f"{NIC}: firmware version: 28.39.1002", f"{NIC} ib3: Link up", f"{NIC} ib3: Link down"
 DEAD = f"{NIC}: poll_health:812:(pid 0): Fatal error 3 detected"
@@ -134,9 +135,13 @@ def test_a_healthy_boot_has_no_finding():
         "nvidia-nvswitch: Probing device 0000:c5:00.0, Vendor Id = 0x10de, Device Id = 0x22a3, Class = 0x68000",
         LOADED,
         "NVRM: Persistence mode is deprecated and will be removed in a future release.",
+        "NVRM: gpuClearFbhubPoisonIntrForBug2924523_GA100: FBHUB Interrupt detected. Clearing it.",
+        f"{REFUSED} 0x00000056)",
         f"amdgpu {GPU}: amdgpu: 0 uncorrectable hardware errors detected in umc block",
     ]
     assert verdicts(dmesg(*lines)) == set()
+    for harmless in (lines[-4], "NVRM: Your system is not currently configured to drive a VGA console"):
+        assert verdicts(dmesg(harmless, f"{REFUSED} 0x00000065)")) == {"server unknown_error warn"}
 
 
 def test_every_rule_names_a_known_kind_and_marks():

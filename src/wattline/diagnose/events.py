@@ -76,7 +76,7 @@ def _finding(kind: str, events: list[KernelEvent], readings: Series) -> HealthFi
     groups: dict[object, list[KernelEvent]] = {}
     for event in events:
         groups.setdefault(event.text if unknown else (event.device, event.code), []).append(event)
-    quoted = [f"{_quoted(own[0])}{times(own)}{when(own[0], readings)}" for own in [*groups.values()][:_MOST_QUOTED]]
+    quoted = [f"{_quoted(own[0])}{times(own)}{when(own, readings)}" for own in [*groups.values()][:_MOST_QUOTED]]
     more = f"; and {len(groups) - _MOST_QUOTED:,} more" if len(groups) > _MOST_QUOTED else ""
     title = f"SXid {events[0].code}: {KINDS[kind].title}" if kind.startswith("sxid") else KINDS[kind].title
     return finding(kind, f"{'; '.join(quoted)}{more}.", title=title)

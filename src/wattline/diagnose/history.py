@@ -39,9 +39,10 @@ def as_past(found: HealthFinding, events: Sequence[KernelEvent], series: Series)
     return replace(found, title=f"{found.title}, in the past", severity="note", action="keep", remedy=calm)
 
 
-def when(event: KernelEvent, series: Series) -> str:
+def when(events: Sequence[KernelEvent], series: Series) -> str:
+    event, spread = events[0], len(events) > 1 or events[0].lasted_s >= 1
     dated = event.time_s is not None and event.clock != "none" and 0 < event.time_s < 1e11
-    at = f" at {datetime.fromtimestamp(event.time_s or 0, UTC):%Y-%m-%d %H:%M:%S}" if dated else ""
+    at = f"{', first' * spread} at {datetime.fromtimestamp(event.time_s or 0, UTC):%Y-%m-%d %H:%M:%S}" if dated else ""
     ago_s = (age_s(event, series) or 0) + event.lasted_s
     return at + (f", {format_duration(ago_s)} before the log ends" if ago_s >= 60 else "")
 

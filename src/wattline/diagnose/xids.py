@@ -116,7 +116,7 @@ def _finding(xids: list[XidEvent], gpu: GpuLog) -> HealthFinding:
     latched = " at some time before the log, as DCGM keeps the last code"
     lines = [
         f"{code} ({_meaning(_deciding(events))[0]}){times(events)}"
-        + (latched if events[0].latched else when(events[0], gpu.series))
+        + (latched if events[0].latched else when(events, gpu.series))
         for code, events in by_code.items()
     ]
     # The gravest decides what to do; of equally grave ones, the first is the cause.

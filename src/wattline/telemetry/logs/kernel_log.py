@@ -26,6 +26,7 @@ _BURST_S = 180.0  # of silence ends a burst, as in NVIDIA's own tools
 _MOST_BURSTS, _MOST_FORMS, _MOST_FAULTS, _EDGE_CHARS = 12, 24, 20_000, 2**15
 _QUOTED_CHARS = 300
 _UNKNOWN = ("unknown_message", "unknown_error")
+_NEW_MESSAGE = re.compile(r"NVRM: (GPU\d+ )?\w*[a-z][A-Z_]\w*: ")  # a function's name, which no wrapped line has
 _SIGNIFICANT = re.compile(
     r"(?i)non-?fatal|fatal|Severity \d|^[A-Z_\d]{3,}\b|GPC \d+, TPC \d+|previous Xid \d+|\(0x[\w ,]+\)"
 )
@@ -130,7 +131,8 @@ class KernelScan:
             if burst := self._unfinished[host]:
                 text = f"{burst.said.text} {said.text.removeprefix('NVRM:').strip()}"
                 burst.said = burst.said._replace(text=text[:_QUOTED_CHARS])
-            return False
+            if burst or not _NEW_MESSAGE.match(said.text):
+                return False
         if rule.wraps:
             self._wrapped_until[host], self._unfinished[host] = place.line + rule.wraps, None
         if rule.mark == "named":
