@@ -72,6 +72,17 @@ def test_eight_cards_fit_a_small_terminal_and_the_cursor_starts_on_the_worst(nod
     assert any("Xid 79" in line and "drain" in line for line in lines[10:])
 
 
+def test_the_heading_counts_a_nodes_own_fault_though_its_cards_are_ok(nodes):
+    broken = replace(nodes["well"], health="fail", findings=nodes["ill"].gpus[5].findings)
+    assert "■ 1 node   ● 16 ok" in shown(watching(nodes["well"], broken))[0]
+
+
+def test_a_process_is_listed_without_the_folders_of_its_program_and_script(nodes):
+    process = GpuProcess(pid=7, memory_mib=9, command="/opt/venv/bin/python3 /home/ml/src/train.py --out /data/run2")
+    node = replace(nodes["well"], gpus=[replace(nodes["well"].gpus[0], processes=[process])])
+    assert any("GiB  python3 train.py --out /data/run2" in line for line in shown(watching(node), (100, 40)))
+
+
 def test_sixty_four_cards_fit_as_a_grid_and_a_silent_node_shows_no_reading(nodes):
     watch = watching(*[nodes["well"]] * 7, nodes["silent"])
     lines = shown(watch)

@@ -1,6 +1,7 @@
 """All that is known of the GPU under the cursor: findings, charts, processes, and what has changed lately."""
 
 import math
+import re
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -30,6 +31,7 @@ from wattline.top.watch import StateChange
 _LEAST_CHART, _MOST_CHART, _AXIS, _GAP, _MOST_NOTES = 4, 14, 5, 2, 2
 _WHOSE = {"own": "its own passport", "kind": "its product's passport", "datasheet": "its datasheet"}
 _TWO_LISTS_FROM, _WIDE_CHART = 116, 24
+_FOLDERS = re.compile(r"^/\S*/|(?<= )/\S*/(?=\S+\.py\b)")  # of the program and its script, which many share
 
 
 class ChartSource(NamedTuple):
@@ -172,7 +174,7 @@ def _processes(node: NodeSnapshot, chosen: GpuSnapshot) -> list[Line]:
         for process in gpu.processes or ():
             size = words.amount(process.memory_mib and process.memory_mib / 1024, ".1f", " GiB", style)
             cells = [where + fit(text(str(process.pid), style), 7), fit(text(process.user or "", style), 8)]
-            command = text(f" {process.command or 'in another container'}", style)
+            command = text(f" {_FOLDERS.sub('', process.command or 'in another container')}", style)
             lines.append(joined([*cells, fit(size, 9, right=True), command], " "))
     return lines
 

@@ -69,7 +69,7 @@ def heading(overview: Overview, width: int) -> Line:
     name = f"replay of {lone.name}" if lone and lone.replayed else lone.name if lone else f"{len(nodes)} nodes"
     silent = sum(bool(node.problem) for node in nodes)
     clock = text(time.strftime("%H:%M:%S", time.localtime(overview.time_s)), MUTED)
-    right = joined([words.tally(gpus), words.total_power(gpus), clock], "   ")
+    right = joined([words.node_tally(nodes), words.tally(gpus), words.total_power(gpus), clock], "   ")
     facts = [
         text(name, BOLD),
         text(f"{silent} silent", WARNING) if silent and not lone else [],

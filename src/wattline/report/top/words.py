@@ -125,6 +125,15 @@ def makeup(gpus: Sequence[GpuSnapshot]) -> str:
     return f"{len(gpus) or 'no'} GPU{'s' * (len(gpus) != 1)}"
 
 
+def node_tally(nodes: Sequence[NodeSnapshot]) -> Line:
+    """The nodes with the gravest trouble of their own, such as a switch's, which leaves each of their GPUs ok."""
+    for severity in ("fail", "warn"):
+        if count := sum(any(found.severity == severity for found in node.findings) for node in nodes):
+            sign, style = SIGNS[severity]
+            return text(f"{sign} {count} nodes" if count > 1 else f"{sign} 1 node", style)
+    return []
+
+
 def node_trouble(node: NodeSnapshot) -> Line:
     """What is wrong with a node beside its GPUs."""
     if node.problem:
