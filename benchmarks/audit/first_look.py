@@ -1,4 +1,4 @@
-"""The audit's first look at ten slow programs that are built from real libraries, and that no rule has seen.
+"""The audit's score on ten slow programs that are built from real libraries.
 
     python -m benchmarks.audit.first_look FOLDER           # a GPU and about 16 cores, for at most five minutes
     python -m benchmarks.audit.first_look FOLDER --score   # anywhere, from what that recorded
@@ -8,8 +8,9 @@ the first profile. It passes if its first finding is the real cause in nine, and
 of the fix's in eight. A program that fails to run counts as a miss.
 
 It needs transformers, peft, timm, torchvision, scikit-learn and vLLM, and downloads nothing: weights are random.
-Without a GPU the programs run at tiny sizes, which tries everything but the audit. Do not change a rule to suit them
-before their first look is published; first-look.json has a digest of the rules that it scored.
+Without a GPU the programs run at tiny sizes, which tries everything but the audit. Their first look is in
+benchmarks/recordings/h200-first-look, with a digest of the rules that it scored. The rules have since seen all but
+compiled_head, so another blind test needs new programs.
 """
 
 import argparse

@@ -193,3 +193,43 @@ def test_mfu_is_given_against_the_datasheet_and_the_power_ceiling():
     lost = 1 - np.divide(power.sustained_tflops, power.burst_tflops)
     assert (power.power_limit_w, lost[0], 0.08 < lost[-1] < 0.25) == (700, pytest.approx(0), True)
     assert "card's model" in parts(result)["gemm"].reason
+
+
+def shares(result):
+    return {part.name: part.share for part in result.critical_path}
+
+
+@pytest.mark.parametrize(
+    ("inside", "owner"), [("update", "launch_overhead"), ("closure", "host_work"), ("cpu", "host_work")]
+)
+def test_an_optimizers_walk_over_its_parameters_is_launch_overhead(inside, owner):
+    def step(job):
+        job.mm(4096, 4096, 4096, FAST, 200)
+        with job.span("Optimizer.step#AdamW.step", "user_annotation"):
+            job.now += 5000
+            if inside == "closure":
+                job.mm(4096, 4096, 4096, FAST, 200)
+            if inside != "cpu":
+                job.launch("multi_tensor_apply_kernel<FusedAdamMathFunctor>", 100)
+
+    assert shares(audited(step))[owner] > 0.85
+
+
+def test_a_timing_takes_the_profilers_cost_from_a_librarys_python_too(tmp_path):
+    def step(job, slowdown=1):
+        for _ in range(10):
+            with job.span("model.py(3): forward", "python_function"):
+                job.launch(NORM, 1, host_us=300 * slowdown)
+        for _ in range(200):
+            job.stall("<built-in function isinstance>", 15 * slowdown, "python_function")
+        job.launch(NORM, 1)
+
+    result = audit(Job().run(partial(step, slowdown=2)).save(tmp_path / "t.json"), timed_us=true_step_us(step))
+    assert (shares(result)["host_work"], shares(result)["launch_overhead"]) == pytest.approx((0.5, 0.5), abs=0.01)
+    assert only(result, "host_work").step_saving_us.value == pytest.approx(3000, rel=0.02)
+
+
+def test_a_starved_step_that_was_quicker_under_the_profiler_is_not_unexplained(tmp_path):
+    job = Job().run(lambda job: (job.stall(LOADER, 9000, "user_annotation"), job.launch(FAST, 1000), job.sync()))
+    found = shares(audit(job.save(tmp_path / "t.json"), timed_us=11_500))
+    assert (found["input"], found["gemm"], found["unexplained"]) == pytest.approx((0.9, 0.1, 0), abs=0.005)

@@ -5,7 +5,9 @@ from functools import partial
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from made_traces import FAST, NCCL, NORM, POINTWISE, SIMT, UNALIGNED, audited, only, true_step_us
+from made_traces import FAST, NCCL, NORM, POINTWISE, SIMT, UNALIGNED, Job, audited, only, true_step_us
+
+from wattline.audit.run import audit
 
 
 def causes(result):
@@ -53,6 +55,36 @@ def test_a_timing_from_before_the_profiler_takes_its_slowdown_out():
     assert (result.step.bound, result.step.traced_us > 4700) == ("gpu", True)
     true_us = true_step_us(real) - true_step_us(partial(real, head_us=450))
     assert only(result, "misaligned").step_saving_us.value == pytest.approx(true_us, rel=0.01)
+
+
+@pytest.mark.parametrize("issue_us", [None, 3400])
+def test_a_step_that_the_gpu_bounds_does_not_put_the_host_at_its_limit(tmp_path, issue_us):
+    """Neither with --step-time, nor where the host was by chance timed as slower than the whole step."""
+
+    def step(job, host_us=600.0, head_us=3000.0):
+        job.mm(4096, 50257, 768, UNALIGNED, head_us, host_us)
+        for _ in range(7):
+            job.launch(NORM, 10, host_us)
+
+    step_us = true_step_us(real := partial(step, host_us=310))
+    job = Job(wattline={"step_us": step_us, "issue_us": issue_us} if issue_us else None).run(step)
+    result = audit(job.save(tmp_path / "t.json"), timed_us=None if issue_us else step_us)
+    assert (result.step.bound, result.findings[0].cause) == ("gpu", "misaligned")
+    assert result.findings[0].step_saving_us.value == pytest.approx(
+        step_us - true_step_us(partial(real, head_us=450)), rel=0.1
+    )
+
+
+def test_channels_last_mends_an_upsampling_whose_atomic_adds_queue():
+    def step(job, upsampling_us):
+        job.launch("void cudnn::engines_precompiled::nchwToNhwcKernel<__half>(int)", 500)
+        for shape, gpu_us in zip(([8, 256, 64, 64], [8, 24, 512, 512]), upsampling_us, strict=True):
+            kernel = "void at::native::upsample_bilinear2d_backward_out_frame<float, float>(unsigned long)"
+            job.op("aten::upsample_bilinear2d_backward", [shape], kernel, gpu_us, dtype="float")
+
+    # As an H200 ran them. In NHWC the first took 1,102 µs; the second, at a small scale, has nothing to gain.
+    saving = only(audited(partial(step, upsampling_us=(17250, 2043))), "layout").saving_us
+    assert saving.value / 6 == pytest.approx(500 + 17250 - 1102, rel=0.01)
 
 
 def test_waits_for_data_and_for_values(unlimited):

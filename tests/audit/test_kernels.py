@@ -113,3 +113,18 @@ def test_alignment_counts_bytes(name, misaligned):
 def test_any_name_gets_a_kind_and_a_short_name(name):
     assert classify(name).tensor_cores in (True, False, None)
     assert len(short_name(name)) <= 2 * len(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "short"),
+    [
+        (
+            "void cutlass::device_kernel<flash::enable_sm90_or_later<flash::FlashAttnFwdSm90<int> > >(P)",
+            "FlashAttnFwdSm90",
+        ),
+        ("void cutlass__5x_cudnn::Kernel<cutlass_tensorop_f16_wgrad_nhwc>(Params)", "cutlass_tensorop_f16_wgrad_nhwc"),
+        ("_ZN17cutlass__5x_cudnn6KernelINS_4conv6kernel23ImplicitGemmConvolutionIiEEEEv", "ImplicitGemmConvolution"),
+    ],
+)
+def test_a_wrapper_goes_by_the_kernel_inside(name, short):
+    assert short_name(name) == short

@@ -50,6 +50,18 @@ def test_what_happens_once_is_left_out_and_what_recurs_stays(read, stalls_ms, na
     assert bool(result.findings) == (max(steady_ms) > 20)
 
 
+@pytest.mark.parametrize(
+    ("stalls_ms", "count", "step_ms"),
+    [([900, 0, 0, 0], 3, 20), ([9, 9, 0, 0], 3, 23), ([0, 900, 0, 0], 2, 20), ([9], 1, 29)],
+)
+def test_a_live_capture_gives_the_steps_that_were_asked_for_without_its_cold_one(read, stalls_ms, count, step_ms):
+    job = stalled(stalls_ms)
+    job.stall(f"ProfilerStep#{len(stalls_ms)}", 50, "user_annotation")  # opened as the profiler stops
+    job.header["wattline"] = {"cold_steps": 1}
+    step = read(job).step
+    assert (step.count, round(step.time_us / 1e3), len(step.left_out)) == (count, step_ms, int(count == 2))
+
+
 def test_a_warm_ups_kernels_are_no_part_of_the_steady_step(read):
     job, trials = Job(), iter([30, 0, 0])
     job.run(lambda job: [job.mm(4096, 4096, 4096, FAST, 200) for _ in range(2 + next(trials))], 3)
@@ -209,3 +221,27 @@ def test_a_ranks_phases_may_be_in_a_file_each(tmp_path, wattline):
     assert "cudaGraphLaunch" in wattline("audit", tmp_path, "--phase", "decode").out
     run = wattline("audit", decode, "--phase", "prefill")
     assert (run.status, "it has decode" in run.err) == (2, True)
+
+
+def test_the_profilers_start_does_not_choose_the_phase_and_a_baseline_does(tmp_path, wattline):
+    job = served(MARKS["vllm"], "pddd")
+    next(event for event in job.events if event["name"] == MARKS["vllm"][0]).update(ts=-1e5, dur=1e5 + 10_000)
+    decoding = job.save(tmp_path / "decoding.json")
+    assert audit(decoding).step.phase == "decode"
+    prefilling = served(MARKS["vllm"], "pppppddd").save(tmp_path / "prefilling.json")
+    assert audit(prefilling).step.phase == "prefill"
+    result = wattline("audit", prefilling, "--baseline", decoding, "--json").json
+    assert (result["step"]["phase"], result["comparison"]["verdict"]) == ("decode", "pass")
+
+
+def test_an_engine_that_replays_graphs_is_not_told_to_turn_them_on(read):
+    job = Job()
+    for _ in range(4):
+        with job.span(MARKS["vllm"][1], "user_annotation"):
+            job.graph(DECODE)
+        for _ in range(12):
+            job.launch("sampling_kernel", 3, host_us=600)
+        job.sync()
+    result = read(job)
+    [launching] = [part for part in result.critical_path if part.name == "launch_overhead"]
+    assert (result.findings, "in CUDA graphs already" in launching.reason) == ([], True)

@@ -27,6 +27,7 @@ def torchrun(ranks):
 
 
 def counts(path, *prefixes):
+    """Over the steps that were asked for, and the one before them that warms the profiler."""
     events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
     names = [event["name"] for event in events if event.get("cat") in ("cpu_op", "user_annotation")]
     return [sum(name.startswith(prefix) for name in names) for prefix in prefixes]
@@ -50,13 +51,14 @@ def test_each_rank_of_a_compiled_ddp_job_is_captured_and_then_left_alone(tmp_pat
     out, status = capture_command(command, tmp_path / "out", steps=2, warmup=2)
     printed = capfd.readouterr().out
     assert (status, sorted(path.name for path in out.iterdir())) == (0, ["rank-0.json.gz", "rank-1.json.gz"])
-    assert printed.count("finished, 2 steps profiled, still profiling: False") == 2
+    assert printed.count("finished, 3 steps profiled, still profiling: False") == 2
     assert "the environment has its own" in printed
     for rank in (0, 1):
         trace = read_trace(path := out / f"rank-{rank}.json.gz", read_blocks(path, 100))
         assert trace.rank == rank
         assert min(trace.unprofiled.step_us, trace.unprofiled.issue_us) > 0
-        assert counts(trace.path, "aten::addmm", "dynamo", "_compile") == [2 * 2, 0, 0]
+        assert trace.unprofiled.cold_steps == 1
+        assert counts(trace.path, "aten::addmm", "dynamo", "_compile") == [(1 + 2) * 2, 0, 0]
 
 
 def test_a_job_can_be_stopped_once_captured(tmp_path):
@@ -68,7 +70,7 @@ def test_a_job_can_be_stopped_once_captured(tmp_path):
             train(20)
     finally:
         watch.remove()
-    assert counts(tmp_path / "rank-0.json.gz", "aten::addmm") == [1]
+    assert counts(tmp_path / "rank-0.json.gz", "aten::addmm") == [1 + 1]
 
 
 def compiled_in_place(model):
@@ -93,7 +95,7 @@ def test_inference_is_captured(tmp_path, prepare):
         run = prepare(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)))
         for _ in range(16):
             run(torch.ones(4, 8))
-    assert (counts(taken.path, "aten::addmm"), torch.compile) == ([3 * 2], compile_)
+    assert (counts(taken.path, "aten::addmm"), torch.compile) == ([(1 + 3) * 2], compile_)
 
 
 def test_a_watched_model_can_be_saved_and_its_copy_needs_nothing_of_ours(tmp_path):
@@ -109,11 +111,11 @@ def test_micro_batches_are_not_steps_though_the_optimizer_came_first(tmp_path):
     model = torch.nn.Linear(8, 8)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with capture(tmp_path, steps=1, warmup=1) as taken:
-        for _ in range(9):
+        for _ in range(10):
             for _ in range(16):
                 model(torch.ones(4, 8)).sum().backward()
             optimizer.step()
-    assert counts(taken.path, "aten::addmm", "Optimizer.step") == [16, 1]
+    assert counts(taken.path, "aten::addmm", "Optimizer.step") == [2 * 16, 2]
 
 
 @pytest.mark.parametrize(
@@ -144,8 +146,8 @@ def test_earlier_traces_are_not_overwritten(tmp_path):
 def test_the_context_manager_replaces_its_own_trace_and_no_other(tmp_path):
     for steps in (2, 1):
         with capture(tmp_path, steps, warmup=1) as taken:
-            train(10)
-        assert counts(taken.path, "aten::addmm") == [steps]
+            train(11)
+        assert counts(taken.path, "aten::addmm") == [1 + steps]
     taken.path.write_bytes(theirs := gzip.compress(b'{"traceEvents": []}'))
     with pytest.raises(UserError, match="left as it is"), capture(tmp_path):
         train(20)
@@ -168,7 +170,7 @@ def test_the_context_manager_counts_one_of_two_optimizers_and_leaves_no_hooks(tm
     build = torch.optim.Optimizer.__init__
     with capture(tmp_path) as taken:
         train(20)
-    assert counts(taken.path, "aten::addmm") == [3]
+    assert counts(taken.path, "aten::addmm") == [1 + 3]
     assert torch.optim.Optimizer.__init__ is build
     assert not _global_optimizer_post_hooks
     assert not torch.nn.modules.module._global_forward_pre_hooks
@@ -177,10 +179,10 @@ def test_the_context_manager_counts_one_of_two_optimizers_and_leaves_no_hooks(tm
 def test_a_job_that_keeps_compiling_is_captured_with_its_compilations(tmp_path):
     double = torch.compile(lambda x: 2 * x, backend="eager", dynamic=False)
     with torch._dynamo.config.patch(recompile_limit=99), capture(tmp_path, steps=2, warmup=1, manual=True) as taken:
-        for size in range(2, 24):
+        for size in range(2, 25):
             double(torch.ones(size))
             taken.step()
-    assert counts(taken.path, "_compile.compile_inner") == [2]
+    assert counts(taken.path, "_compile.compile_inner") == [1 + 2]
 
 
 def test_a_late_compilation_starts_the_capture_again(tmp_path):
@@ -190,7 +192,7 @@ def test_a_late_compilation_starts_the_capture_again(tmp_path):
 
     with capture(tmp_path, warmup=2) as taken:
         train(30, compile_late)
-    assert counts(taken.path, "aten::addmm", "aten::cos") == [3, 0]
+    assert counts(taken.path, "aten::addmm", "aten::cos") == [1 + 3, 0]
 
 
 def test_a_job_that_ends_early_keeps_its_whole_steps_or_says_what_it_needed(tmp_path, capsys):

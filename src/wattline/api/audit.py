@@ -29,7 +29,7 @@ def audit_trace(
     html: Annotated[File | None, Option(metavar="FILE", help="Write a report.", writes="audit report")] = None,
     csv: Annotated[File | None, Option(metavar="FILE", help="Write the table of kernels.", writes=KERNELS_CSV)] = None,
     rank: Annotated[int | None, Option(metavar="N", help="The rank to detail. Default: the straggler.")] = None,
-    phase: Annotated[Phase | None, Option(help="An engine's steps to detail. Default: the longest in all.")] = None,
+    phase: Annotated[Phase | None, Option(help="An engine's steps to detail. Default: OLD's, or the longest.")] = None,
     step_time: Annotated[
         str | None, Option(metavar="TIME", help="A step's time without the profiler, which slows the host.")
     ] = None,
@@ -74,6 +74,9 @@ def audit_trace(
             f"the steps captured in {trace} ran no GPU kernel. Move the model and its inputs to the GPU; if they are "
             "there, end any other profiler such as Nsight, since CUPTI serves one at a time"
         ) from None
+    if not phase and old and old.step and result.step and old.step.phase != result.step.phase:
+        phase = next((one.phase for one in result.phases if one.phase == old.step.phase), None)
+        result = audit(trace, passport, gpus, rank, phase, timed_us) if phase else result
     warnings = [f"The command exited with status {status}."] * bool(status) + result.warnings
     comparison = compare(result, old, *budgets) if old else None
     result = replace(result, command_status=status, warnings=warnings, comparison=comparison)

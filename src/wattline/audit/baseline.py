@@ -50,7 +50,8 @@ def compare(new: Audit, old: Audit, time_budget: float, fallback_budget: float) 
     if new.step and old.step and new.step.phase and old.step.phase and new.step.phase != old.step.phase:
         doubts.append(f"These are {new.step.phase} steps and the baseline's {old.step.phase}; choose one with --phase.")
     new_titles, old_titles = ([finding.title for finding in one.findings] for one in (new, old))
-    alike = old.critical_path and new.critical_path and time.name != "profiled step"
+    profiled = time.name == "profiled step"
+    alike = old.critical_path and new.critical_path and not profiled
     least_us = _LEAST_CHANGE * max(time.old_us, time.new_us)
     return AuditComparison(
         baseline=old.file,
@@ -59,7 +60,7 @@ def compare(new: Audit, old: Audit, time_budget: float, fallback_budget: float) 
         time=time,
         old_fallback_rate=old.fallback_rate,
         new_fallback_rate=new.fallback_rate,
-        split=_changes(_parts(old), _parts(new), least_us),
+        split=_changes(_parts(old, profiled), _parts(new, profiled), least_us),
         kernels=_changes(_kernels(old), _kernels(new), least_us)[:_KERNELS_SHOWN],
         new_findings=[title for title in new_titles if title not in old_titles],
         gone_findings=[title for title in old_titles if title not in new_titles],
@@ -79,8 +80,10 @@ def _times(new: Audit, old: Audit) -> KernelChange:
     return KernelChange(name="step", old_us=old.step.time_us, new_us=new.step.time_us)
 
 
-def _parts(one: Audit) -> dict[str, float]:
+def _parts(one: Audit, profiled: bool) -> dict[str, float]:
     parts = asdict(one.split) if one.split else {}
+    if profiled and one.step and parts:
+        parts["idle_us"] = (parts["idle_us"] or 0.0) + one.step.traced_us - one.step.time_us
     return {name.removesuffix("_us"): time_us or 0.0 for name, time_us in parts.items() if name != "total_us"}
 
 

@@ -2,6 +2,7 @@
 
 import statistics
 from collections import Counter
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -16,14 +17,10 @@ from wattline.audit.steps import TraceSteps
 _LARGE_SHARE = 0.1  # of a step, from which a part needs a finding or a reason
 _NEAR_MODEL = 1.5  # times the card's model, within which a GEMM is as fast as its shapes allow
 _WORK: tuple[Part, ...] = ("gemm", "attention", "other_kernels", "communication", "copies")
-# In this order a step's time without the profiler takes from the parts, as the profiler slows them.
-_SLOWED: tuple[tuple[Part, ...], ...] = (
-    ("profiler",),
-    ("launch_overhead", "synchronization"),
-    ("input", "host_work", "compilation", "unexplained"),
-    PARTS,
-)
-_CLOCK_LOSS = 0.25  # by how much the power limit can lengthen kernels after the few steps that were traced
+_STALLED: tuple[Part, ...] = ("input", "host_work", "compilation")
+# A few traced steps can be quicker than the job: the power limit lengthens kernels later, and a host's speed drifts.
+_DRIFTING: tuple[Part, ...] = (*_WORK[:3], "launch_overhead", "synchronization", *_STALLED)
+_MOST_DRIFT = 0.25
 _HIDDEN = "Without it, the GPU would wait as long for the rest of the host's work."
 _REASONS: dict[Part, str] = {
     "profiler": "This is the profiler filling and emptying its buffers, and goes when it is off.",
@@ -35,9 +32,16 @@ _REASONS: dict[Part, str] = {
 
 
 def parts(
-    profile: Profile, pricer: Pricer, steps: TraceSteps, owners: Owners, findings: Findings, step_us: float
+    profile: Profile,
+    pricer: Pricer,
+    steps: TraceSteps,
+    owners: Owners,
+    findings: Findings,
+    step_us: float,
+    slowed: Mapping[Part, float],
 ) -> list[PathPart]:
-    times_us = _fitted(_of_step(steps, owners), step_us)
+    """`slowed` has, for each stall of the host, its share of the slowdown that the profiler gives to launching."""
+    times_us = _fitted(_of_step(steps, owners), step_us, slowed)
     found = []
     for part, time_us in times_us.items():
         own = [place for place, finding in enumerate(findings.ranked) if part in finding.parts]
@@ -69,18 +73,27 @@ def _of_step(steps: TraceSteps, owners: Owners) -> dict[Part, float]:
     return {part: time_us / steps.count for part, time_us in times_us.items()}
 
 
-def _fitted(traced_us: dict[Part, float], step_us: float) -> dict[Part, float]:
+def _fitted(traced_us: dict[Part, float], step_us: float, slowed: Mapping[Part, float]) -> dict[Part, float]:
     """The traced parts, brought to the time that a step took without the profiler."""
     times_us = dict(traced_us)
     if (longer_us := step_us - sum(times_us.values())) > 1e-6 * step_us:
-        computing_us = sum(times_us[part] for part in _WORK[:3])
-        slower = min(longer_us / max(computing_us, 1e-9), _CLOCK_LOSS)
-        times_us |= {part: times_us[part] * (1 + slower) for part in _WORK[:3]}
-        times_us["unexplained"] += longer_us - slower * computing_us
-    for slowed in _SLOWED:
-        excess_us, own_us = sum(times_us.values()) - step_us, sum(times_us[part] for part in slowed)
+        drifting_us = sum(times_us[part] for part in _DRIFTING)
+        slower = min(longer_us / max(drifting_us, 1e-9), _MOST_DRIFT)
+        times_us |= {part: times_us[part] * (1 + slower) for part in _DRIFTING}
+        times_us["unexplained"] += longer_us - slower * drifting_us
+    # What the profiler added is taken from each of these in turn, and from up to this share of each part.
+    takers: tuple[dict[Part, float], ...] = (
+        {"profiler": 1.0},
+        {"launch_overhead": 1.0, "synchronization": 1.0, **{part: slowed.get(part, 0.0) for part in _STALLED}},
+        dict.fromkeys((*_STALLED, "unexplained"), 1.0),
+        dict.fromkeys(PARTS, 1.0),
+    )
+    for shares in takers:
+        excess_us = sum(times_us.values()) - step_us
+        own_us = sum(times_us[part] * share for part, share in shares.items())
         if excess_us > 1e-6 * step_us and own_us:
-            times_us |= {part: times_us[part] * max(1 - excess_us / own_us, 0.0) for part in slowed}
+            taken = min(excess_us / own_us, 1.0)
+            times_us |= {part: times_us[part] * (1 - taken * share) for part, share in shares.items()}
     return times_us
 
 

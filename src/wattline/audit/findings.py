@@ -12,14 +12,14 @@ from wattline.audit.ledger import HOST_CERTAINTY, Fix, SavingsLedger
 from wattline.audit.owners import PARTS, Owners
 from wattline.audit.pricing import Pricer
 from wattline.audit.profile import Profile
-from wattline.audit.replay import StepReplay
+from wattline.audit.replay import FASTEST_HOST, StepReplay
 from wattline.audit.result import AuditFinding, Part
 from wattline.audit.throttle import ThrottleRisk
 from wattline.core.estimate import Basis, Estimate
 
 _LEAST_STEP_SHARE = 0.01
 # How much faster or slower than the replay has it the host may be, without and with a timing from before the profiler.
-_HOST_SCALES = {False: (0.4, 1.0), True: (0.8, 1.2)}
+_HOST_SCALES = {False: (FASTEST_HOST, 1.0), True: (0.8, 1.2)}
 # On what the power limit costs, at each bound of a saving. Power goes by the data, which a trace does not hold.
 _POWER_LOSSES = {"value": 1.0, "low": 2.0, "high": 0.0}
 _BASES: tuple[Basis, ...] = ("measured", "estimated", "extrapolated", "datasheet")
@@ -141,7 +141,9 @@ class _StepPricer:
             if fix.unsynced is not None:
                 unsynced |= fix.unsynced
         work_cut, host_cut = cut_us[replay.activity] * replay.own_share, 1 - launching[replay.activity]
-        time_us = replay.time_us(host * replay.host_scale, work_cut, host_cut, stall_cuts, unsynced)
+        # Without a timing the doubt is in the profiler's cost, and with one in the host's speed, which drifts.
+        scale, pace = (replay.host_scale, host) if replay.calibrated else (host, 1.0)
+        time_us = replay.time_us(scale, work_cut, host_cut, stall_cuts, unsynced, pace)
         if not fixes:
             return time_us
         lost_us = self._throttle.loss_us(replay.busy_us(work_cut), time_us, self._busy_us, self._time_us((), host))

@@ -112,7 +112,7 @@ class HostTime:
         for stall in self.stalls.values():
             free -= stall
         self._infer_waits(free.where(free.lengths > _LONGEST_DISPATCH_US))
-        free -= self.waits
+        free -= self.waits | self._optimizing()
         long = free.lengths > _LONGEST_DISPATCH_US / (profile.trace.kept_share or 1.0)
         if marks and marks.engine:
             between = np.searchsorted(edges, free.end, "right") > np.searchsorted(edges, free.start)
@@ -126,6 +126,17 @@ class HostTime:
             batches = profile.to_gpu & (profile.gpu.size >= _LEAST_BATCH_BYTES)
             self._add("input", pauses.where(batches[following] & (profile.issued[following] >= pauses.end)))
         self._add("host_work", pauses)
+
+    def _optimizing(self) -> Union:
+        """An optimizer walks its parameters in Python, and then launches a few kernels. That is all launch overhead.
+
+        It is not where the update runs on the CPU, or where a closure runs the model inside it.
+        """
+        profile = self._profile
+        update = profile.under(lambda name: name.startswith("Optimizer.step#"))
+        plain = np.setdiff1d(update[profile.is_kernel], np.append(update[profile.in_gemm], -1))
+        clearing = profile.ops_named(lambda name: name.startswith("Optimizer.zero_grad#"))
+        return _union(profile.trace.ops, plain) | _union(profile.trace.ops, clearing)
 
     def _infer_waits(self, pauses: Union) -> None:
         """A host that launches nothing through a collective, and resumes as the GPU finishes, has waited for it.

@@ -126,6 +126,8 @@ def stalls(ledger: SavingsLedger, replay: StepReplay) -> None:
 def launches(ledger: SavingsLedger, replay: StepReplay) -> None:
     """Runs of launches with nothing between them that a CUDA graph cannot hold."""
     profile, activity = ledger.profile, replay.activity
+    if replay.steps.engine and profile.in_graph[replay.steps.inside].mean() > 0.5:
+        return  # no flag puts the engine's preparation of inputs and its sampling in the graph too
     plain = (activity >= 0) & (profile.launch[activity] >= 0) & ~profile.in_graph[activity]
     breaks = ~plain
     for stall, stalled in replay.stalls.items():

@@ -137,7 +137,9 @@ def short_name(name: str) -> str:
     name = _unmangled(name[:_LONGEST_NAME])
     function = function_name(name)
     if _ROLES["wrapper"].match(function.lower()):
-        patterns = (r"cutlass\w{8,}", r"gemvx::kernel|cublasGemv", r"[a-zA-Z]\w{11,}")
+        # cuDNN's copy of CUTLASS is the namespace cutlass__5x_cudnn, and enable_ picks the GPUs to compile for.
+        word = rf"\b(?!{function}\b|enable_|cutlass__)[a-zA-Z]\w{{11,}}"
+        patterns = (r"cutlass(?!__)\w{8,}", r"gemvx::kernel|cublasGemv", word)
         return next((inner[0] for pattern in patterns if (inner := re.search(pattern, name[:400]))), function)
     functors = re.findall(r"\w*Functor\w*|\w+_kernel_(?:cuda|impl)\b|\w+Ops\b|launch_\w+", name[:_LONGEST_NAME])
     own = [word for word in functors if not re.fullmatch(r"gpu_kernel_impl|[AB]?(Un|Bin)aryFunctor", word)]

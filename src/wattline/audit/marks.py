@@ -76,6 +76,9 @@ def _of_profiler(profile: Profile) -> Marks | None:
     if not len(marks):
         return None
     starts, firsts = np.unique(ops.start[marks], return_index=True)
+    # The last mark is opened as the profiler stops. A job that ended early may have nothing but its cold step.
+    if (live := profile.trace.unprofiled) and 0 < live.cold_steps < len(starts) - 1:
+        starts, firsts = starts[live.cold_steps :], firsts[live.cold_steps :]
     return Marks(np.append(starts, ops.end[marks].max()), [Mark(profile.op_name(mark)) for mark in marks[firsts]])
 
 

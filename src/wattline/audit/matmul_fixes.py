@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,9 @@ _LEAST_LOOP = 8  # matvecs of one shape in a row
 _BATCH = 8
 # cuDNN's batch norm runs at the speed of memory in NHWC alone. It reads the input (and its gradient) twice, and writes.
 _BATCH_NORM_PASSES = {"aten::cudnn_batch_norm": 3, "aten::cudnn_batch_norm_backward": 5}
+# Bilinear upsampling's backward pass adds each gradient to four pixels, atomically. In NCHW a warp's threads add to the
+# same ones and queue, the more so the larger the scale. In NHWC each has its own channel. Measured on an H200 at 64x.
+_NHWC_UPSAMPLED_PER_US = 7600.0
 _LEAST_WEIGHTS, _LEAST_QUANTIZED_GAIN = 2**20, 0.2
 
 
@@ -162,18 +165,29 @@ def _padding_advice(size: int | None, chosen: Sequence[Candidate]) -> Advice:
 
 
 def layout(ledger: SavingsLedger) -> None:
-    profile = ledger.profile
-    parts = [(np.flatnonzero(profile.has_role("layout")), 0.0)]
-    norm = profile.under(lambda name: name in _BATCH_NORM_PASSES)
-    planar = np.flatnonzero((norm >= 0) & profile.named(r"\bbn_[fb]w_(?!inf)") & ~profile.named("(?i)nhwc"))
-    for members in (planar[group] for group in groups(profile.trace.ops.signature[norm[planar]])):
-        op = norm[members[0]]
-        if len(parts[0][0]) and (inputs := profile.inputs(op)).dtype(0) == "fp16":
+    """The conversions around convolutions, and the operators whose NCHW kernels are slower than their NHWC ones."""
+    profile, pricer = ledger.profile, ledger.pricer
+    conversions = np.flatnonzero(profile.has_role("layout"))
+    parts, planar = [(conversions, 0.0)], ~profile.named("(?i)nhwc") & (len(conversions) > 0)
+
+    def calls_of(ops: Ints, kernels: str) -> Iterator[tuple[Ints, int, int]]:
+        """For each set of inputs: its kernels, one of its operators, and how many there are."""
+        found = np.flatnonzero((ops >= 0) & planar & profile.named(kernels))
+        for members in (found[group] for group in groups(profile.trace.ops.signature[ops[found]])):
+            yield members, ops[members[0]], len(np.unique(ops[members]))
+
+    # Some of NCHW's batch norms read their input only once. They get slower, so all are priced together.
+    norms, norms_us = [], 0.0
+    for members, op, calls in calls_of(profile.under(lambda name: name in _BATCH_NORM_PASSES), r"\bbn_[fb]w_(?!inf)"):
+        if (inputs := profile.inputs(op)).dtype(0) == "fp16":
             moved = _BATCH_NORM_PASSES[profile.op_name(op)] * inputs.elements(0) * inputs.element_bytes(0)
-            in_nhwc = Elementwise(moved, count=len(np.unique(norm[members])))
-            parts.append((members, float(ledger.pricer.burst_us(in_nhwc))))
-    certainty = ledger.pricer.certainty(Elementwise(1e7), unlike=True)
-    ledger.shrink(Fix(advice("layout")), parts, certainty, fuses=True)
+            norms.append(members)
+            norms_us += float(pricer.burst_us(Elementwise(moved, count=calls)))
+    parts += [(np.concatenate(norms), norms_us)] if norms else []
+    for members, op, calls in calls_of(profile.op, "upsample_bilinear2d_backward"):
+        if elements := profile.inputs(op).elements(0):
+            parts.append((members, calls * elements / _NHWC_UPSAMPLED_PER_US))
+    ledger.shrink(Fix(advice("layout")), parts, pricer.certainty(Elementwise(1e7), unlike=True), fuses=True)
 
 
 def matvec_loops(ledger: SavingsLedger, found: Sequence[Candidate]) -> None:

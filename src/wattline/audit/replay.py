@@ -13,10 +13,13 @@ from wattline.audit.host import HostTime, Stall
 from wattline.audit.profile import COMMUNICATION, Profile
 from wattline.audit.spans import Flags, Floats, Ints, Union, exclusive, pick
 from wattline.audit.steps import TraceSteps
+from wattline.audit.trace import UNKEPT_STRIDE
 
 _QUEUED_GAP_US = 1.0  # between two kernels that are both in the queue
 _REACH_US = 8.0  # from the end of a launch call until an idle GPU starts the kernel, at most
 _LEAST_HOST_SCALE = 0.1
+FASTEST_HOST = 0.4  # of its traced time, what a host is taken to need at least where nothing measures it
+_TIMING_ERROR = 0.02
 _LEAST_TIMED_SHARE = 0.7  # of its own kernels' time in the trace, under which a step's timing is of something else
 
 
@@ -63,10 +66,13 @@ class StepReplay:
         """The host's time before each node, without its waits for the GPU: stalls of each kind, and the rest."""
         on_host = self.steps.on_host
         self.dispatch_us: Floats = np.diff((on_host - self.host.waits).before(moment))
-        events = [np.sort(spans.start) for spans in (profile.trace.ops, profile.trace.frames)]
+        trace = profile.trace
+        events = [(np.sort(trace.ops.start), 1), (np.sort(trace.frames.start), 1), (trace.unkept, UNKEPT_STRIDE)]
 
         def events_in(spans: Union) -> int:
-            return sum(int(np.sum(one.searchsorted(spans.end) - one.searchsorted(spans.start))) for one in events)
+            return sum(
+                n * int(np.sum(one.searchsorted(spans.end) - one.searchsorted(spans.start))) for one, n in events
+            )
 
         found = {}
         for stall, spans in self.host.stalls.items():
@@ -94,8 +100,21 @@ class StepReplay:
         self.calibrated = timed_us is not None and not self.mistimed
         self.host_scale, self.step_us = 1.0, steps.time_us
         if timed_us is not None and self.calibrated:
-            self.host_scale = _fit(self._issue_us, live.issue_us) if live else _fit(self.time_us, timed_us)
+            self.host_scale = self._host_scale(timed_us, live.issue_us if live else None)
             self.step_us = timed_us
+
+    def _host_scale(self, step_us: float, issue_us: float | None) -> float:
+        """By the time to issue a step, unless so slow a host could not have finished the step in its own time.
+
+        A step that the GPU bounds says only that the host keeps up, so the host is put in the middle of what is left.
+        """
+        gpu_us = self.time_us(_LEAST_HOST_SCALE)
+        most = _fit(self.time_us, max(step_us, gpu_us) * (1 + _TIMING_ERROR))
+        if issue_us is not None and (scale := _fit(self._issue_us, issue_us)) <= most:
+            return scale
+        if step_us > gpu_us * (1 + _TIMING_ERROR):
+            return _fit(self.time_us, step_us)
+        return (min(FASTEST_HOST, most) + most) / 2
 
     @property
     def host_share(self) -> float:
@@ -108,9 +127,13 @@ class StepReplay:
         return float(np.maximum(self.work_us - work_cut, 0.0).sum(where=self._computes)) / self.steps.count
 
     def time_us(self, host_scale: float, work_cut: Floats | float = 0.0, host_cut: Floats | float = 0.0,
-                stall_cuts: Mapping[Stall, float] | None = None, unsynced: Flags | None = None) -> float:  # fmt: skip
-        """A step's time with microseconds cut from each node's work, and shares from the host's time before it."""
-        host = self._host(host_scale, host_cut, stall_cuts or {})
+                stall_cuts: Mapping[Stall, float] | None = None, unsynced: Flags | None = None,
+                pace: float = 1.0) -> float:  # fmt: skip
+        """A step's time with microseconds cut from each node's work, and shares from the host's time before it.
+
+        `host_scale` is on what the profiler slows, and `pace` on all of the host's time.
+        """
+        host = pace * self._host(host_scale, host_cut, stall_cuts or {})
         work = np.maximum(self.work_us - work_cut, 0.0)
         syncs = self._drains
         if unsynced is not None:

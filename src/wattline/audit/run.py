@@ -13,7 +13,7 @@ from wattline.audit.events import LIMIT_MIB, NoKernels
 from wattline.audit.findings import find
 from wattline.audit.host import HostTime
 from wattline.audit.marks import find_marks
-from wattline.audit.owners import Owners
+from wattline.audit.owners import STALL_PARTS, Owners
 from wattline.audit.pricing import Pricer, traced_gpu
 from wattline.audit.profile import Profile
 from wattline.audit.ranks import TraceWindow, find_straggler, with_telemetry
@@ -209,7 +209,7 @@ def audit_device(
     host = HostTime(profile, marks)
     owners = Owners(profile, host)
     phases = find_steps(profile, marks, owners)
-    steps = _chosen(trace, phases, phase)
+    steps = _chosen(profile, phases, phase)
     if timed_us is not None and not trace.timed:
         raise UserError(f"--step-time needs a trace with a timeline, and {trace.path} is a summary")
     replay = StepReplay(profile, steps, host, owners.held, timed_us) if trace.timed else None
@@ -217,8 +217,9 @@ def audit_device(
     findings = find(profile, pricer, replay, owners, audience)
     step_us, host_share = (replay.step_us, replay.host_share) if replay else (None, 0.0)
     gaps = list(_gaps(profile, replay))
+    slowed = {STALL_PARTS[stall]: nodes.slowed for stall, nodes in replay.stalls.items()} if replay else {}
     del replay  # which holds a third of the memory
-    path = critical_path.parts(profile, pricer, steps, owners, findings, step_us or steps.time_us)
+    path = critical_path.parts(profile, pricer, steps, owners, findings, step_us or steps.time_us, slowed)
     split = summary.split(profile, steps.window, step_us, steps.count)
     matmul_share = (split.tensor_matmul_us + split.other_matmul_us) / max(split.total_us, 1e-9)
     shares = {part.name: part.share for part in path}
@@ -262,7 +263,8 @@ def audit_device(
     )
 
 
-def _chosen(trace: Trace, phases: list[TraceSteps], phase: Phase | None) -> TraceSteps:
+def _chosen(profile: Profile, phases: list[TraceSteps], phase: Phase | None) -> TraceSteps:
+    trace, first = profile.trace, phases[0].bounds[:2]
     wanted = [steps for steps in phases if phase in (None, steps.phase)]
     if not wanted:
         has = " and ".join(steps.phase for steps in phases if steps.phase)
@@ -271,7 +273,9 @@ def _chosen(trace: Trace, phases: list[TraceSteps], phase: Phase | None) -> Trac
             if has
             else f"{trace.path} has no {phase} steps; only the profiles of vLLM and SGLang mark their phases"
         )
-    return max(wanted, key=lambda steps: steps.window.length)
+    # In the first step the GPU also waits for the profiler to start, which can outlast all the other steps.
+    starting_us = float(np.diff(first - profile.busy.before(first))[0])
+    return max(wanted, key=lambda steps: steps.window.length - starting_us * steps.kept[0])
 
 
 def _step(steps: TraceSteps, step_us: float, host: float, parts: dict[Part, float], together: Estimate) -> Step:
@@ -316,7 +320,7 @@ def _gaps(profile: Profile, replay: StepReplay | None) -> Iterator[str]:
     if replay.mistimed:
         yield (
             "The step timed without the profiler was shorter than its traced kernels, so the traced time is used. "
-            "Either steps differ, or the job's GPU is not the current one: call torch.cuda.set_device."
+            "Steps may differ, another process may share the GPU, or the job may need torch.cuda.set_device."
         )
     elif not replay.calibrated and replay.host_share > 0.1:
         yield (

@@ -75,11 +75,11 @@ def find_steps(profile: Profile, marks: Marks | None, owners: Owners) -> list[Tr
     # A loader stalls once for all its workers, and an optimizer runs once for all its micro-batches.
     expected = (input_us > time_us / 3) | (updates & (updates.mean() <= 0.5))
     no_step = np.array([mark.no_step is not None for mark in marks.steps])
-    found = []
+    found, warm = [], bool(profile.trace.unprofiled and profile.trace.unprofiled.cold_steps)
     for phase in dict.fromkeys(mark.phase for mark in marks.steps if not mark.no_step):
         own = np.flatnonzero(~no_step & [mark.phase == phase for mark in marks.steps])
         alike = phase not in ("prefill", "mixed")  # prompts differ in length, and their steps with them
-        reasons = _unsteady(time_us[own], launches[own], compiling[own], expected[own], updates[own], alike)
+        reasons = _unsteady(time_us[own], launches[own], compiling[own], expected[own], updates[own], alike, warm)
         if not np.delete(launches[own], list(reasons)).any():  # the steps that would stay gave the GPU nothing
             reasons = {}
         reasons = {int(own[place]): reason for place, reason in reasons.items()}
@@ -122,9 +122,12 @@ def _on_gpu(profile: Profile, edges: Floats) -> tuple[Ints, Floats]:
 
 
 def _unsteady(
-    time_us: Floats, launches: Ints, compiling: Flags, expected: Flags, updates: Flags, alike: bool
+    time_us: Floats, launches: Ints, compiling: Flags, expected: Flags, updates: Flags, alike: bool, warm: bool
 ) -> dict[int, LeftOutReason]:
-    """What recurs is part of the job, however slow. At least one step stays."""
+    """What recurs is part of the job, however slow. At least one step stays.
+
+    If the job and the profiler are known to be `warm`, a first step must be as slow as any other outlier.
+    """
     reasons: dict[int, LeftOutReason] = {}
     count = len(time_us)
     warming = int(np.argmin(compiling))
@@ -147,17 +150,16 @@ def _unsteady(
             reasons |= dict.fromkeys(spikes.tolist(), "outlier")
             rest = np.setdiff1d(rest, spikes)
     if updates.all() or not updates[rest[0]]:
-        reasons |= dict.fromkeys(rest[: _slow_start(time_us[rest])].tolist(), "warm-up")
+        slow = rest[: _slow_start(time_us[rest], _OUTLIER if warm else _WARM_UP)]
+        reasons |= dict.fromkeys(slow.tolist(), "outlier" if warm else "warm-up")
     return reasons
 
 
-def _slow_start(time_us: Floats) -> int:
+def _slow_start(time_us: Floats, factor: float) -> int:
     """How many first steps are all longer than any later one. Most of the steps count only if they keep shortening."""
     longest_later = np.maximum.accumulate(time_us[::-1])[::-1][1:]
-    slower = np.minimum.accumulate(time_us[:-1]) > np.maximum(
-        _WARM_UP * longest_later, longest_later + _LEAST_EXCESS_US
-    )
-    falling = np.logical_and.accumulate(time_us[:-1] > _WARM_UP * time_us[1:])
+    slower = np.minimum.accumulate(time_us[:-1]) > np.maximum(factor * longest_later, longest_later + _LEAST_EXCESS_US)
+    falling = np.logical_and.accumulate(time_us[:-1] > factor * time_us[1:])
     few = np.arange(1, len(time_us)) <= len(time_us) / 2
     return int(np.flatnonzero(slower & (few | falling)).max(initial=-1)) + 1
 

@@ -40,6 +40,7 @@ _LIBRARY_FRAME = re.compile(
     r"<|(.*[/\\])?(torch|triton|torchinductor_[^/\\]*|wattline[/\\]training)[/\\]|"
     r"(.*[/\\])?(contextlib|threading|runpy|functools|typing)\.py"
 )
+UNKEPT_STRIDE = 13  # a prime, since events come in patterns
 _LONGEST_US = 1e12
 # The profiler numbers operators one by one. A longer jump is between recordings that were joined.
 _LONGEST_JUMP, _LEAST_NUMBERED, _THINNED_SHARE = 1000, 500, 0.25
@@ -122,6 +123,7 @@ class Unprofiled(Struct, frozen=True):
     step_us: float = 0.0
     issue_us: float = 0.0  # that the host takes to issue a step to an idle GPU
     uuid: str | None = None
+    cold_steps: int = 0  # that only warm the profiler, before those that were asked for
 
 
 @dataclass
@@ -141,6 +143,8 @@ class Trace:
     ops: Ops = field(default_factory=lambda: Ops(*_spans(array("d"), 7)))
     calls: Calls = field(default_factory=lambda: Calls(*_spans(array("d"), 5)))
     frames: Calls = field(default_factory=lambda: Calls(*_spans(array("d"), 5)))
+    # The sorted starts of one in UNKEPT_STRIDE of the host's other events, which cost the profiler as much.
+    unkept: Floats = field(default_factory=lambda: np.zeros(0))
     devices: list[Properties] = field(default_factory=list)
     memory: dict[int, MemoryPeaks] = field(default_factory=dict)
     counted: dict[str, bool] = field(default_factory=dict)  # by kernel: whether counters saw tensor-core work
@@ -199,7 +203,7 @@ class _Columns:
     """Keeps a few numbers of each event that matters, so that memory grows far slower than the file."""
 
     def __init__(self) -> None:
-        self.activities, self.ops, self.calls, self.frames = (array("d") for _ in range(4))
+        self.activities, self.ops, self.calls, self.frames, self.unkept = (array("d") for _ in range(5))
         self.names: Numbering[str] = Numbering()
         self.signatures: Numbering[tuple[str, bytes, bytes, bytes, bytes]] = Numbering()
         self.threads: Numbering[int | str] = Numbering()
@@ -244,6 +248,8 @@ class _Columns:
                 external = args.external if (args.external or 0) > 0 else args.old_external
                 activities += (start, duration, args.size, 1, kind, names[name], args.device, args.stream)
                 activities += (args.correlation, external)
+        sampled = ((wanted.get(_CATEGORIES.get(event.cat, -1)), event) for event in events[::UNKEPT_STRIDE])
+        self.unkept.extend(event.ts for kept, event in sampled if kept and kept.get(event.name) is False)
         for table, values in zip((self.activities, self.ops, self.calls, self.frames), rows, strict=True):
             try:
                 table.fromlist(values)
@@ -281,6 +287,7 @@ class _Columns:
             ops=Ops(*_spans(self.ops, 7, origin)),
             calls=Calls(*_spans(self.calls, 5, origin)),
             frames=Calls(*_spans(self.frames, 5, origin)),
+            unkept=np.sort(np.frombuffer(self.unkept)) - origin,
             memory=self.memory,
             epoch_s=origin / 1e6,
         )

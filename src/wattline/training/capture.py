@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-TIMED_STEPS = 3
+TIMED_STEPS, COLD_STEPS = 3, 1
 _CALLS_OF_A_MODEL = 3
 _PATIENCE = 12  # steps that compile, after which compiling is taken to be part of the job
 
@@ -28,6 +28,7 @@ class Capture:
     """Call `step` at the end of each step. The capture lets `warmup` steps pass after the last compilation, times
     a few without the profiler, profiles `steps`, writes `out/rank-N.json.gz`, and then does nothing more.
 
+    The trace begins with one step more, which the audit skips: the profiler is slow on code that it has not yet seen.
     A job that keeps compiling is captured as it is.
     """
 
@@ -92,7 +93,8 @@ class Capture:
             step_us = yield from self._time_steps()
             # The job's own profiler and ours cannot both run.
             if self._is_steady(compiled) and not torch._C._autograd._profiler_enabled():
-                yield from self._profile({"step_us": step_us, "issue_us": issue_us, "uuid": _uuid()})
+                timings = {"step_us": step_us, "issue_us": issue_us}
+                yield from self._profile({**timings, "uuid": _uuid(), "cold_steps": COLD_STEPS})
                 if self._is_steady(compiled):
                     return
                 self._discard()
@@ -122,7 +124,7 @@ class Capture:
     def _profile(self, unprofiled: dict[str, object]) -> Generator[None, None, None]:
         self._profiler = profiler = torch.profiler.profile(
             # One step more than is wanted, so that the trace is saved here and not by the schedule.
-            schedule=torch.profiler.schedule(wait=0, warmup=1, active=self.steps + 1, repeat=1),
+            schedule=torch.profiler.schedule(wait=0, warmup=1, active=COLD_STEPS + self.steps + 1, repeat=1),
             record_shapes=True,
             profile_memory=True,
             with_stack=self._compiling_steps <= _PATIENCE,  # the compiler's own frames would fill gigabytes
@@ -133,7 +135,7 @@ class Capture:
         yield
         profiler.step()
         profiler.add_metadata_json("wattline", json.dumps(unprofiled))
-        for _ in range(self.steps):
+        for _ in range(COLD_STEPS + self.steps):
             yield
             profiler.step()
             self._profiled += 1
