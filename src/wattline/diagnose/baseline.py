@@ -155,9 +155,9 @@ def _stored_heat_c(residual_c: Array, rise_c: Array, fading: Array) -> float:
 
 
 def shift_in(fit: Series, start_s: float, end_s: float, resting_w: float) -> Shift | None:
-    window = fit.rows(slice(*np.searchsorted(fit.time_s, [start_s, end_s])))
+    window, step_s = fit.rows(slice(*np.searchsorted(fit.time_s, [start_s, end_s]))), fit.step_s
     window = window.rows(np.isfinite(window["residual_c"]))
-    if len(window) < 4 or len(window) * fit.step_s < LEAST_S:
+    if len(window) < 4 or len(window) * step_s < LEAST_S:
         return None
     residual_c, rise_c = window["residual_c"], window["rise_c"]
     loaded = rise_c >= 0.6 * np.quantile(rise_c, 0.95)
@@ -166,7 +166,7 @@ def shift_in(fit: Series, start_s: float, end_s: float, resting_w: float) -> Shi
     shape: Literal["resistance", "coolant"] | None = None
     # A die that is cool only because it is still warming up shows the heat stored before, not its coolant.
     light = ~loaded & (window["power_w"] < 0.8 * mean(window["power_w"][loaded]))
-    if np.count_nonzero(light) * fit.step_s >= 4:
+    if np.count_nonzero(light) * step_s >= 4:
         # A worse heat sink adds in proportion to the rise, and a warmer coolant adds the same at any power.
         resting = light & (rise_c <= np.median(rise_c[light]))
         proportional = mean(residual_c[loaded]) * mean(rise_c[resting]) / mean(rise_c[loaded])

@@ -12,6 +12,8 @@ _MOST_BLOCKS = 20_000
 def means(values: Array, starts: Index) -> Array:
     """The mean of the known values from each start to the next; NaN where there is none."""
     known = np.isfinite(values)
+    if known.all() and len(starts) and (lengths := np.diff(starts, append=len(values))).all():
+        return np.asarray(np.add.reduceat(values, starts, dtype=np.float64) / lengths)
     counts = np.add.reduceat(known, starts, dtype=np.float64)
     totals: Array = np.add.reduceat(np.where(known, values, 0.0), starts)
     return np.where(counts > 0, totals / np.maximum(counts, 1), np.nan)
