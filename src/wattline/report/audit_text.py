@@ -186,7 +186,7 @@ def facts(audit: Audit) -> Iterator[tuple[str, str]]:
 def _transfers(moved: float, time_us: float, pageable_us: float) -> str:
     if not time_us:
         return "no copies"
-    unit, size = ("MB", 1e6) if moved >= 1e6 else ("kB", 1e3)
+    unit, size = ("MB", 1e6) if moved >= 1e6 else ("kB", 1e3) if moved >= 1e3 else ("B", 1)
     return f"{number(moved / size)} {unit} a step in {span(time_us)}, {pageable_us / time_us:.0%} of that pageable"
 
 
