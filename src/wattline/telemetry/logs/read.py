@@ -159,7 +159,7 @@ def _without_prompts(text: str) -> str:
 def _listening(parts: Iterator[str], said: kernel_log.KernelScan) -> Iterator[str]:
     """A loop around nvidia-smi prints an error for its rows once a card is lost, or the driver has been upgraded."""
     for text in parts:
-        for complaint in _COMPLAINTS:
+        for complaint in _COMPLAINTS if "h" in text else ():  # which each has, and nvidia-smi's rows seldom do
             if (at := text.find(complaint)) >= 0:
                 said.feed(text[text.rfind("\n", 0, at) + 1 : at + 2000].rpartition("\n")[0])
         yield text
