@@ -5,6 +5,7 @@ from itertools import groupby
 
 from wattline.serving.sim.front_end import LOOP_TURNS, SHARED_INTAKE, FrontEndCosts
 from wattline.serving.sim.replica import LaunchCosts
+from wattline.serving.sim.stepper import GOVERNOR_S
 
 
 @dataclass(eq=False)
@@ -29,7 +30,7 @@ def serve_stepwise(replica, jobs, clients=None, cache_blocks=0, block_tokens=0):
     limits, pool = replica.limits, replica.limits.pool
     launch, front, unsent = replica.launch, replica.front_end, jobs[clients:] if clients else []
     coming, waiting, running, cache, just_begun = [], [], [], [], []
-    now = planned_s = loop_s = streamed_s = heard_s = joules = 0.0
+    now = planned_s = loop_s = streamed_s = heard_s = joules = spare_j = 0.0
     threads_s, preemptions, prefilled = [0.0] * front.tokenizers, 0, False
 
     def send(together):
@@ -57,6 +58,7 @@ def serve_stepwise(replica, jobs, clients=None, cache_blocks=0, block_tokens=0):
 
     while coming or waiting or running:
         if not waiting and not running and coming[0].ready_s > planned_s:
+            spare_j += replica.held_w * max(coming[0].ready_s - now, 0.0)
             now = planned_s = max(now, coming[0].ready_s)
         while coming and coming[0].ready_s <= planned_s:
             waiting.append(coming.pop(0))
@@ -94,21 +96,30 @@ def serve_stepwise(replica, jobs, clients=None, cache_blocks=0, block_tokens=0):
             decoders = []
 
         step_s = _cost(replica.seconds, decoders, chunks)
-        joules += _cost(replica.joules, decoders, chunks)
+        step_j = _cost(replica.joules, decoders, chunks)
+        prepared_s = (
+            planned_s + launch.prepare_s + launch.sequence_s * replica.plans_ahead * sum(j.decoding for j in running)
+        )
         if prefilled and not chunks:
-            now = max(now, planned_s + launch.prepare_s)
-        start_s = launched_s = now
+            now = max(now, prepared_s)
+        start_s = launched_s = began_s = now
         streams, prefilled = len(decoders), bool(chunks)
         if chunks:
             graphed = len(decoders) + sum(tokens for _, tokens in chunks) <= launch.graph_tokens
             host_s = launch.piecewise_s if graphed else launch.eager_s
-            start_s = max(now, planned_s + launch.prepare_s)
+            start_s = max(now, prepared_s)
             launched_s = max(now, planned_s + host_s + launch.sequence_s * (len(decoders) + len(chunks) - 1))
         for job in just_begun if replica.plans_ahead else ():
             if job.decoding:
                 job.first_s += launched_s - now
                 heard_s = max(heard_s, job.first_s)
         now = max(start_s + step_s, launched_s)
+        spare_j = min(spare_j, GOVERNOR_S * replica.held_w) if chunks else spare_j
+        spare_j += replica.held_w * (now - began_s) - step_j
+        if chunks:
+            more_j = min(max(spare_j, 0.0), replica.boost * step_j)
+            step_j, spare_j = step_j + more_j, max(spare_j - more_j, 0.0)
+        joules += step_j
         planned_s, just_begun = launched_s if replica.plans_ahead else now, []
         sending_s = front.stream_s * streams
         if streams > front.merged_sequences and sending_s:

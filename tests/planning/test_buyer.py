@@ -107,11 +107,25 @@ def test_an_itl_slo_cuts_the_prefill_chunks(trace):
 
 
 def test_a_disaggregated_plan_can_be_the_current_one(trace):
-    found = plan(trace, split_pools=True)
+    found = plan(trace, tpot="20ms", split_pools=True)
     assert found.best.prefill
-    switch = plan(trace, split_pools=True, current=found).switch
+    switch = plan(trace, tpot="20ms", split_pools=True, current=found).switch
     assert (switch.current.describe(), switch.meets_target) == (found.best.describe(), True)
     assert switch.verdict.startswith("Stay")
+
+
+def test_experts_that_would_wait_for_their_launches_get_larger_graphs():
+    def planned(model="qwen3-30b-a3b", **changes):
+        traffic = {"rate": 10, "input_tokens": "1000+-600", "output_tokens": 30}
+        return wattline.plan_serving(model, **USUAL | {"gpu": "h200-sxm", "tpot": "40ms"} | traffic | changes)
+
+    found = planned()
+    assert "--max-cudagraph-capture-size 2048" in found.launch[-1]
+    current = planned(current=f"replicas={found.best.replicas}").switch.current
+    assert current.setup.graph_tokens is None
+    assert current.ttft_ms.p50.value > 1.5 * found.best.ttft_ms.p50.value
+    for other in (planned("llama-3.1-8b"), planned(input_tokens=100), planned(engine_version="0.19.0")):
+        assert "cudagraph" not in other.launch[-1]
 
 
 def test_long_prompts_are_prefill_bound_at_the_power_cap(usual):

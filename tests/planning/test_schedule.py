@@ -25,7 +25,7 @@ API = {"input": 0.1, "output": 0.4}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """Four hours from 06:00, of which the first has a spike of three minutes."""
-    folder, rates = tmp_path_factory.mktemp("day"), np.repeat([0.3, 2.0, 5.0, 0.3], 60)
+    folder, rates = tmp_path_factory.mktemp("day"), np.repeat([0.3, 2.5, 5.0, 0.3], 60)
     rates[30:33] = 3.0
     rows = (f"{6 + minute // 60:02}:{minute % 60:02},{rate}" for minute, rate in enumerate(rates))
     (folder / "day.csv").write_text("\n".join(["time,rps", *rows]))
@@ -59,7 +59,7 @@ def test_the_steps_follow_the_curve_and_its_spike(plan):
 
 def test_costs_are_of_the_whole_curve(plan):
     fixed, autoscaled, reserved = plan.schedule.bills
-    assert plan.requests == 3600 * (0.435 + 2 + 5 + 0.3)
+    assert plan.requests == round(3600 * (0.435 + 2.5 + 5 + 0.3))
     assert fixed.usd_per_month == plan.best.usd_per_month.value == 2 * plan.best.gpus * HOURS_A_MONTH
     tokens_an_hour = 40 * plan.requests / 4
     for usd in (fixed.usd_per_million_tokens, plan.best.usd_per_million_accepted_tokens.value):

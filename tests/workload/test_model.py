@@ -108,6 +108,7 @@ def test_bundled_models_have_their_published_sizes(name, billions):
         ("nemotron_h", {"hybrid_override_pattern": "M*M-ME", "moe_latent_size": 32}),
         ("granitemoehybrid", {"layer_types": ["mamba", "attention"] * 3, "mamba_n_heads": 4}),
         ("granitemoe", {}),
+        ("ernie4_5_moe", {"moe_num_experts": 8}),
         ("ministral3", {}),
         ("olmo3", {}),
     ],

@@ -93,7 +93,7 @@ def appraise(
         attainment=spanning([trial.attainment for trial in trials], basis),
         window_attainment=spanning([trial.window_attainment for trial in trials], basis),
         ttft_ms=percentiles(lambda served: served.ttft_s, trust.ttft_spread * bool(traffic.concurrency)),
-        tpot_ms=percentiles(lambda served: served.tpot_s),
+        tpot_ms=percentiles(lambda served: served.tpot_s, trust.tpot_spread * bool(traffic.concurrency)),
         total_ms=percentiles(lambda served: served.total_s),
         usd_per_hour=spanning(usd_per_hour, basis),
         usd_per_million_accepted_tokens=per_token(usd_per_hour, 1e6 / 3600),

@@ -34,6 +34,8 @@ _STALL_SLACK = 1.25  # a step with a chunk also decodes
 _POWER_SHARES = (0.85, 0.7, 0.55)
 _LEAST_MAX_LENGTH = 8192  # lengths that were typed in say little of the longest request to come
 _CACHE_MARGIN = 0.9  # an engine does not start unless its cache holds one sequence of the maximum length
+_GRAPH_TOKENS = 2048  # of the largest CUDA graph, where the default is too small. Each 16 take memory and start-up time
+_GRAPHED_CACHE = 0.9  # the least share of the cache that those graphs must leave
 _SGLANG_RANK_SEQUENCES = 256  # beyond, its padded graphs for data-parallel attention take much of the memory
 _NIXL_FRACTION = 0.92  # vLLM cannot measure its free memory beside NIXL without an IMEX channel, and takes this
 
@@ -216,6 +218,23 @@ class CandidateBuilder:
         if limit < candidate.config.max_sequences:
             return self.build(gpu, replace(config, max_sequences=limit), disaggregated)
         return candidate
+
+    def build_tuned(self, gpu: Gpu, config: Configuration) -> ReplicaCandidate | None:
+        """`build_roomy`, with larger CUDA graphs where vLLM would launch a prompt's experts slower than they run."""
+        if not (candidate := self.build_roomy(gpu, config)):
+            return None
+        own, launch = candidate.config, candidate.replica.launch
+        counted = own.engine == "vllm" and policy_of("vllm", own.engine_version).graph_memory != "ignored"
+        if not (counted and self.question.model.experts) or own.dp * own.pp > 1 or own.speculation:
+            return candidate
+        tokens, prompt = min(_GRAPH_TOKENS, own.max_step_tokens), min(self.typical.prompt_tokens, own.max_step_tokens)
+        prompt_s = candidate.replica.seconds.mixed(0, 0, 0, prompt, prompt**2 / 2)
+        if launch.graph_tokens >= min(tokens, 2 * prompt) or launch.eager_s < prompt_s:
+            return candidate
+        graphed = replace(own, graph_tokens=tokens)
+        if self.room_tokens(gpu, graphed) < max(_GRAPHED_CACHE * self.room_tokens(gpu, own), own.max_length):
+            return candidate
+        return self.build(gpu, graphed)
 
     def _has_room(self, gpu: Gpu, config: Configuration) -> bool:
         return self.room_tokens(gpu, config) >= config.max_length

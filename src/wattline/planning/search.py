@@ -32,7 +32,7 @@ class FleetSearch:
     def __init__(self, question: PlanQuestion, before_trial: Callable[[], None] | None = None) -> None:
         self.question, self.builder = question, CandidateBuilder(question)
         self.tried = list(self.builder.configs())
-        self.candidates = [built for gpu, config in self.tried if (built := self.builder.build_roomy(gpu, config))]
+        self.candidates = [built for gpu, config in self.tried if (built := self.builder.build_tuned(gpu, config))]
         traffic = question.traffic
         self._work = self._request_weights()
         self.bench = TrafficBench(

@@ -112,11 +112,11 @@ def predict_serve(case: ServeCase) -> ServePrediction:
     notes = list(known.caveats)
     if running < clients:
         notes.append(f"the engine runs about {running:.0f} of these requests at once, and the others wait their turn")
-    latencies = {"ttft": (loop.ttft_ms, known.ttft_spread), "tpot": (loop.tpot_ms, known.time_spread)}
+    latencies = {"ttft": (loop.ttft_ms, known.ttft_spread), "tpot": (loop.tpot_ms, known.tpot_spread)}
     power = Estimate.around(loop.power_w, known.power_spread, known.basis)
     return ServePrediction(
         ttft_ms=Estimate.around(loop.ttft_ms.mean(), known.ttft_spread, known.basis),
-        tpot_ms=Estimate.around(loop.tpot_ms.mean(), known.time_spread, known.basis),
+        tpot_ms=Estimate.around(loop.tpot_ms.mean(), known.tpot_spread, known.basis),
         percentiles_ms={
             f"{name}_p{percent}": Estimate.around(float(np.percentile(each, percent)), spread, known.basis)
             for name, (each, spread) in latencies.items()

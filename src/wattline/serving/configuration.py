@@ -68,6 +68,7 @@ class Configuration(Struct, frozen=True):
     network_gbit_s: float = 400.0  # of each GPU, where the replica spans servers that NVLink does not join
     prefill_wait_steps: int = 0  # that a prompt may wait for others to share its step: see `sim/admission.py`
     kv_offload_gib: float = 0.0  # of host memory for each GPU, which keeps prefixes that leave its cache
+    graph_tokens: int | None = None  # of vLLM's largest CUDA graph; none: its default
 
     @property
     def stage_gpus(self) -> int:

@@ -132,6 +132,8 @@ def default_limits(engine: Engine, version: str, card: Card) -> tuple[int, int]:
 def graph_tokens(model: Model, card: Card, config: Configuration) -> int:
     """The most tokens of a step with prefill that still runs in piecewise CUDA graphs."""
     policy, most = policy_of(config.engine, config.engine_version), config.max_step_tokens
+    if config.engine == "vllm" and config.graph_tokens:
+        return min(most, config.graph_tokens)
     if config.engine == "vllm":
         largest = policy.blackwell_graph_tokens if card.architecture == "blackwell" else 512
         # Up to 1,024 tokens, prefills share the graphs' sizes with decodes; larger ones are sized for prefills alone.

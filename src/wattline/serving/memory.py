@@ -102,7 +102,8 @@ def working_memory(model: Model, card: Card, config: Configuration) -> WorkingMe
     else:
         peak = max(peak, _SAMPLER_BYTES * logits)
     tokens = graph_tokens(model, card, config)
-    sizes = 3 + min(tokens, 256) / 8 + max(min(tokens, 1024) - 256, 0) / 16
+    stepped = tokens if config.graph_tokens else min(tokens, 1024)  # by default, larger graphs are few
+    sizes = 3 + min(tokens, 256) / 8 + max(stepped - 256, 0) / 16
     layers = model.layers * stage_share(model, config.pp)
     graphs = sizes * layers * (_GRAPH_LAYER_BYTES + _GRAPH_HIDDEN_BYTES * model.hidden)
     return WorkingMemory(buffers, peak, graphs + tokens * (dense + 2 * model.vocab * (tokens <= 1024)))

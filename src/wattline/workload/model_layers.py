@@ -105,8 +105,9 @@ def _expert_layers(config: ConfigReader, types: list[str]) -> list[bool]:
         return [mark not in ("dense", 0) for mark in marks[:count]]
     if sparse := config.listed("moe_layers"):
         return [index in sparse for index in range(count)]
-    first, dense = config.size("first_k_dense_replace", default=0), config.listed("mlp_only_layers")
-    every = config.size("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_freq", default=1)
+    first = config.size("first_k_dense_replace", "moe_layer_start_index", default=0)
+    steps = "decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_freq", "moe_layer_interval"
+    every, dense = config.size(*steps, default=1), config.listed("mlp_only_layers")
     return [index >= first and (index + 1) % every == 0 and index not in dense for index in range(count)]
 
 
@@ -258,6 +259,12 @@ def _experts(config: ConfigReader, ffn: int) -> Experts:
     width = size("moe_intermediate_size", "expert_intermediate_size", default=ffn or None)
     shared = size(
         *("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "shared_intermediate_size"),
-        default=width * size("n_shared_experts", "num_shared_experts", default=int(config.flag("has_shared_expert"))),
+        default=width
+        * size(
+            "n_shared_experts",
+            "num_shared_experts",
+            "moe_num_shared_experts",
+            default=int(config.flag("has_shared_expert")),
+        ),
     )
     return Experts(1, count, active, width, shared, size("moe_latent_size", "routed_expert_hidden_size", default=0))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from wattline.passport.datasheets import DATASHEETS
 from wattline.passport.store import load_passport
@@ -18,12 +18,15 @@ from wattline.serving.calibration.vllm_host import measured_host
 from wattline.serving.calibration.vllm_runs import VllmResults
 from wattline.serving.configuration import Configuration
 from wattline.serving.cost.step import ForwardStep, Sequences, StepBatch
+from wattline.serving.cost.step_table import Typical
 from wattline.serving.memory import divide_memory
+from wattline.serving.sim.build import build_replica
+from wattline.serving.sim.closed_loop import run_benchmark
 from wattline.workload.model import load_model
 from wattline.workload.steps import kv_bytes, weight_bytes
 
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
-CALIBRATION, HELD_OUT = (VllmResults(BENCHMARKS / "vllm/results" / name) for name in ("calibration", "heldout"))
+CALIBRATION, HELD_OUT = (VllmResults(BENCHMARKS / "vllm/results" / name) for name in ("calibration", "heldout-1"))
 
 
 def mean_errors(runs):
@@ -40,12 +43,12 @@ def test_our_vllm_runs_are_predicted_and_mostly_inside_their_intervals():
     runs = CALIBRATION.runs() + HELD_OUT.runs()
     errors = run_errors("ours", (CheckedRun(run, coefficients()) for run in runs))
     logs = np.array([each.logs for each in errors])
-    assert (np.abs(np.expm1(logs)).mean(axis=0) < [0.1, 0.2, 0.06]).all()
-    spreads = [trust(run.model, passport_of(run.gpu), run.config).time_spread for run in runs]
+    assert (np.abs(np.expm1(logs)).mean(axis=0) < [0.1, 0.2, 0.06, 0.08]).all()
+    spreads = [trust(run.model, passport_of(run.gpu), run.config).tpot_spread for run in runs]
     assert np.mean(np.abs(logs[:, 0]) <= spreads) > 0.85
     for kind, found in with_intervals(coefficients(), errors).spreads.items():
         alike = [kind_of_case(run.model, passport_of(run.gpu), run.config) == kind for run in runs]
-        assert np.mean(np.abs(logs[alike]) <= astuple(found), axis=0) == pytest.approx([0.9] * 3, abs=0.06)
+        assert np.mean(np.abs(logs[alike]) <= astuple(found), axis=0) == pytest.approx([0.9] * 4, abs=0.06)
     assert f"| ours | {len(runs)} |" in run_table(errors, lambda each: each.source)
 
 
@@ -56,6 +59,25 @@ def test_the_cache_that_vllm_sized_itself_is_predicted(server, logged):
     model, gpu, config, _ = HELD_OUT.servers[server]
     cache_bytes = divide_memory(model, passport_of(gpu).card, config).cache_bytes
     assert cache_bytes / kv_bytes(model, 1) == pytest.approx(logged, rel=0.025)
+
+
+def test_fp8_gemms_pay_for_the_rows_that_their_last_tiles_lack():
+    """In vLLM, steps of 1,793 and 1,688 tokens of Qwen2.5-7B took 35.7 and 26.3 ms."""
+
+    def ratio(name):
+        model, gpu, config, _ = CALIBRATION.servers[name]
+        seconds = build_replica(model, passport_of(gpu).card, config, Typical(1000, 1100)).seconds
+        return seconds.mixed(0, 0, 0, 1793, 0) / seconds.mixed(0, 0, 0, 1688, 0)
+
+    assert ratio("Qwen2.5-7B-fp8") == pytest.approx(35.7 / 26.3, rel=0.15)
+    assert ratio("Qwen3-8B-bf16") < 1.08
+
+
+def test_prefills_between_lulls_take_more_energy_than_at_the_power_limit():
+    run = next(run for run in CALIBRATION.runs() if (run.model.name, run.traffic.source) == ("Gemma-3-4B", "open"))
+    replica = build_replica(run.model, passport_of(run.gpu).card, run.config, Typical(1000, 1100))
+    boosted_w, held_w = (run_benchmark(each, run.traffic).power_w for each in (replica, replace(replica, boost=0.0)))
+    assert held_w < 0.95 * run.power_w < boosted_w < 1.05 * run.power_w
 
 
 def test_our_own_engines_runs_are_predicted():

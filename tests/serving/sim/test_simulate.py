@@ -55,6 +55,7 @@ def test_jumping_over_steps_agrees_with_taking_each(seed):
     limits = replace(limits, keeps=[None, "prompt", "all"][seed % 3])
     replica = Replica(limits, random_cost(random, sequences), random_cost(random, sequences), 80)
     replica = replace(replica, request_s=0.3, plans_ahead=ahead, **random_host(random))
+    replica = replace(replica, held_w=random.uniform(0, 3), boost=random.uniform(0, 0.5))
     count, clients = int(random.integers(1, 30)), int(random.integers(1, 12)) if closed else None
     arrival_s = np.zeros(count) if closed else poisson(random.choice([0.01, 0.1, 1]), count, random)
     jobs = [Job(at, *random.integers(1, 41, 2).tolist()) for at in arrival_s.tolist()]

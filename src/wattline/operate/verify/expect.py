@@ -202,6 +202,8 @@ def with_prediction(
         values_at = [end[name] for end in ends if name in end]
         if values_at and name.startswith("ttft") and (traffic.concurrency or calibration):
             values_at += [values_at[0] * math.exp(way * trusted.ttft_spread) for way in (-1, 1)]
+        elif values_at and name.startswith("tpot") and traffic.concurrency:
+            values_at += [values_at[0] * math.exp(way * trusted.tpot_spread) for way in (-1, 1)]
         # Where an end of the interval accepts no request, a cost for each accepted token has no upper bound.
         known = all(name in end for end in ends)
         figures[name] = beside(result, name, spanning(values_at, trusted.basis) if known else None)

@@ -57,6 +57,7 @@ def _vllm(pool: ReplicaPool) -> Invocation:
         "gpu-memory-utilization": config.memory_fraction != 1 and config.memory_fraction,
         "max-num-seqs": config.max_sequences,
         "max-num-batched-tokens": config.max_step_tokens,
+        "max-cudagraph-capture-size": config.graph_tokens,
         "quantization": pool.quantizes_on_load and "fp8",
         "kv-cache-dtype": "fp8" if config.kv == "fp8" else pool.model.kv == "fp8" and "bfloat16",
         "no-enable-prefix-caching": not config.prefix_cache,

@@ -22,7 +22,7 @@ _UNMEASURED_FEATURE = 0.15
 class Trust(Struct, frozen=True):
     """Spreads are half a 90% interval, on a log scale."""
 
-    time_spread: float
+    time_spread: float  # of every step
     ttft_spread: float  # in a closed loop, where it also depends on how the clients fall into step
     power_spread: float
     basis: Basis
@@ -30,6 +30,7 @@ class Trust(Struct, frozen=True):
     gpu_runs: int  # of those, on this kind of GPU
     like_runs: int  # of those, with this model, precision and tensor parallelism
     caveats: tuple[str, ...]
+    tpot_spread: float = 0.0  # in a closed loop, as for TTFT
 
 
 def kind_of_case(model: Model, passport: Passport, config: Configuration) -> str:
@@ -100,7 +101,8 @@ def trust(model: Model, passport: Passport, config: Configuration, *, disaggrega
     # The left-out runs include cards known only by their datasheets, of the architectures that were timed.
     card_spread = 0.0 if timed and passport.source == "datasheet" else passport.accuracy.time_spread
     return Trust(
-        time_spread=math.hypot(max(spreads.tpot, card_spread), added),
+        time_spread=math.hypot(max(spreads.steps, card_spread), added),
+        tpot_spread=math.hypot(max(spreads.tpot, spreads.steps, card_spread), added),
         ttft_spread=math.hypot(spreads.ttft, added),
         power_spread=math.hypot(spreads.power, passport.accuracy.power_spread * (basis == "datasheet"), added / 2),
         basis=basis,

@@ -59,6 +59,7 @@ class Spreads(Struct, frozen=True):
     tpot: float
     ttft: float
     power: float
+    steps: float  # of the slowdown of every step that would have given the measured time of a whole response
 
 
 class RunCount(Struct, frozen=True):

@@ -57,6 +57,7 @@ class Factors(Struct, frozen=True):
             replica,
             seconds=replace(_scaled(seconds, self.batch, self.prompt, self.prompt_step), decode=decode),
             joules=_scaled(replica.joules, self.energy, self.energy, self.energy),
+            boost=0.0,  # measured energy includes it
             launch=replica.launch.scaled(self.prompt_step),
             request_s=self.request * replica.request_s,
             front_end=replica.front_end.scaled(self.front_end),
@@ -154,12 +155,13 @@ class Deployment(Struct, frozen=True, kw_only=True):
     ) -> tuple[Replica, Trust]:
         """With `factors_now`. The intervals widen towards `trust`'s as the load departs from the run's."""
         caveat = f"calibrated to deployment {self.name!r}, revision {self.revision} of {self.time[:10]}"
+        corrected = replace(factors.applied(replica), boost=replica.boost * (factors.energy == 1))
         if self.version == 1:
             caveat += (
                 ", in the decode step alone: its other factors are of an earlier cost model; "
                 "run `wattline verify --recalibrate` again"
             )
-            return factors.applied(replica), replace(trust, caveats=(caveat, *trust.caveats))
+            return corrected, replace(trust, caveats=(caveat, *trust.caveats))
         lengths = [math.log(now / then) for now, then in zip(typical.lengths, self.typical.lengths, strict=True)]
         moved = math.log(factors.step / self.factors.step)
         distance = math.hypot(*lengths, math.log(max(sequences / self.sequences, 1.0)), moved)
@@ -167,9 +169,10 @@ class Deployment(Struct, frozen=True, kw_only=True):
         def spread(own: float | None, general: float) -> float:
             return general if own is None else max(own, min(math.hypot(own, _SPREAD_PER_DISTANCE * distance), general))
 
-        return factors.applied(replica), replace(
+        return corrected, replace(
             trust,
             time_spread=spread(self.time_spread, trust.time_spread),
+            tpot_spread=spread(self.time_spread, trust.tpot_spread),
             ttft_spread=spread(self.ttft_spread, trust.ttft_spread),
             power_spread=spread(self.power_spread, trust.power_spread),
             basis="estimated" if distance < 1 else "extrapolated",
@@ -282,4 +285,5 @@ def _scaled(cost: StepCost, decode: float, prompt: float, fixed: float) -> StepC
         prompt_token=prompt * cost.prompt_token,
         prompt_pair=prompt * cost.prompt_pair,
         prompt_step=fixed * cost.prompt_step,
+        empty_row=prompt * cost.empty_row,
     )

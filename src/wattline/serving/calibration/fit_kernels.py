@@ -12,7 +12,7 @@ from wattline.physics.card import Interconnect
 from wattline.physics.run import settle, stacked
 from wattline.serving.calibration.kernel_tables import Columns, KernelTimings
 from wattline.serving.cost.collectives import AllReduceFit, AllToAllFit, Fabric, all_reduce_us
-from wattline.serving.cost.kernels import KernelFit, kernel_demand
+from wattline.serving.cost.kernels import CLUSTER_ROWS, KernelFit, kernel_demand
 
 Floats = NDArray[np.float64]
 
@@ -27,14 +27,13 @@ _RANGES = {
     "energy": (0.3, 4.0, 0.5),
     "weight_pj": (0.0, 200.0, 30.0),
 }
-_CLUSTER_ROWS = 256  # two tiles, which CUTLASS gives to a cluster of SMs
 _NOISE = 0.1  # of a collective's timing, on a log scale
 _COPIES, _TOKEN_BYTES = 8, 3 * 7168  # in the tables of all-to-alls, which have DeepSeek-V3's sizes
 
 
 def fit_kernel(tables: Sequence[KernelTimings]) -> KernelFit:
     """Of timings of one kernel, on one card or several. Its energy is fitted only where power was measured."""
-    paddings = (0, _CLUSTER_ROWS) if tables[0].kernel.startswith("gemm") else (0,)
+    paddings = (0, CLUSTER_ROWS) if tables[0].kernel.startswith("gemm") else (0,)
     return min((_fit(tables, rows) for rows in paddings), key=lambda found: found[0])[1]
 
 

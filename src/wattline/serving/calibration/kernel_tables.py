@@ -13,8 +13,9 @@ from msgspec.structs import asdict, replace
 from numpy.typing import NDArray
 
 from wattline.physics.card import Card
+from wattline.serving.cost.kernels import CLUSTER_ROWS, RAGGED_FROM
 from wattline.workload.model_shape import AttentionLayers, KvType, Weights
-from wattline.workload.ops import Attention, Elementwise, Kernel, Op, Size
+from wattline.workload.ops import Attention, Elementwise, Kernel, Matmul, Op, Size
 from wattline.workload.steps import Scales, gemm, layer_attention
 
 Columns = dict[str, NDArray[Any]]
@@ -102,7 +103,16 @@ class KernelTables:
             "share": np.array([uneven[shape] / even[shape] for shape in shapes]),
         }
 
-    def _gemms(self) -> Iterator[KernelTimings]:
+    def ragged(self) -> Iterator[tuple[Kernel, Size]]:
+        """Values of `KernelFit.ragged`, from each pair of GEMMs of whole clusters and of one row more."""
+        for op, rows in self._gemm_tables():
+            ms = dict(zip(zip(rows["m"], rows["n"], rows["k"], strict=True), rows["latency"], strict=True))
+            whole = [(m, n, k) for m, n, k in ms if m >= RAGGED_FROM and not m % CLUSTER_ROWS and (m + 1, n, k) in ms]
+            more = [m * (ms[m + 1, n, k] / ms[m, n, k] - 1) for m, n, k in whole]
+            yield op(rows).kernel, np.array(more) / CLUSTER_ROWS
+
+    def _gemm_tables(self) -> Iterator[tuple[Callable[[Columns], Matmul], Columns]]:
+        """Each type's usual shapes, and what makes operations of them."""
         for name, rows in _by(self._read("gemm", "gemm"), "gemm_dtype"):
             if name not in _WEIGHTS or (self._engine, name) in _NOT_AS_SERVED:
                 continue
@@ -110,18 +120,20 @@ class KernelTables:
             if (self._engine, name) == ("trtllm", "fp8"):
                 scales, rows = "tensor", self._with_stored_scale(rows)
 
-            def op(rows: Columns, name: str = name, scales: Scales = scales) -> Any:
+            def op(rows: Columns, name: str = name, scales: Scales = scales) -> Matmul:
                 return gemm(rows["m"], rows["n"], rows["k"], _WEIGHTS[name], scales=scales)
 
             stored = op(rows).bytes - op(rows).activations
             usual = (np.minimum(rows["n"], rows["k"]) >= 1024) & (rows["k"] <= 16384) & (rows["m"] <= 16384)
-            graphed = (rows["m"] % 8 == 0) | np.isin(rows["m"], (1, 2, 4))  # engines pad a batch to such sizes
-            rows = where(rows, usual & graphed & (_COPIES * stored > _PAST_L2 * self._card.l2_bytes))
+            yield op, where(rows, usual & (_COPIES * stored > _PAST_L2 * self._card.l2_bytes))
+
+    def _gemms(self) -> Iterator[KernelTimings]:
+        for op, rows in self._gemm_tables():
+            rows = where(rows, (rows["m"] % 8 == 0) | np.isin(rows["m"], (1, 2, 4)))  # a graph's sizes
             rows = _drawn(rows, np.round(np.log2(rows["m"])))
-            ops = [op(rows)]
-            if ops[0].dtype != "bf16":  # the time includes quantizing the input
-                ops.append(Elementwise(3.0 * rows["m"] * rows["k"]))
-            yield KernelTimings(self._card, ops[0].kernel, ops, rows["latency"])
+            product = op(rows)
+            quantizing = [Elementwise(3.0 * rows["m"] * rows["k"])] * (product.dtype != "bf16")  # is in the time
+            yield KernelTimings(self._card, product.kernel, [product, *quantizing], rows["latency"])
 
     def _with_stored_scale(self, rows: Columns) -> Columns:
         """Less the time to find the input's scale, which has a table of its own."""

@@ -70,13 +70,15 @@ class CheckedRun(NamedTuple):
 def fit_operators(sources: Sources) -> tuple[Coefficients, list[KernelError]]:
     """All that comes from timings of one thing at a time: the kernels, the collectives and vLLM's host."""
     timed: dict[tuple[str, str, Kernel], list[KernelTimings]] = defaultdict(list)
-    links = defaultdict(list)
+    links, ragged = defaultdict(list), defaultdict(list)
     for gpu, product in kernel_tables.GPUS.items():
         card = passport_of(product).card
         for engine in kernel_tables.ENGINES:
             tables = KernelTables(sources.tables, gpu, engine, card)
             for timings in tables.kernels():
                 timed[card.architecture or "hopper", engine, timings.kernel].append(timings)
+            for kernel, values in tables.ragged():
+                ragged[card.architecture or "hopper", engine, kernel] += [*np.ravel(values)]
             if rows := tables.all_reduces():
                 links[link_kind(card), engine].append((card.peer_link, rows))
     vllm = VllmResults(sources.benchmarks / "vllm/results/calibration")
@@ -84,6 +86,9 @@ def fit_operators(sources: Sources) -> tuple[Coefficients, list[KernelError]]:
     for kernel in {each.kernel for each in ours}:
         timed["hopper", "vllm", kernel] = [each for each in ours if each.kernel == kernel]
     fits = {key: fit_kernel(tables) for key, tables in timed.items()}
+    for key, fit in fits.items():
+        if ragged[key]:  # beyond the padding that the fit has already
+            fits[key] = replace(fit, ragged=max(round(float(np.median(ragged[key])) - bool(fit.whole_rows), 1), 0.0))
     errors = [
         KernelError(
             key[0], key[2], float(np.abs(np.concatenate([time_ratios(each, fit) for each in timed[key]]) - 1).mean())

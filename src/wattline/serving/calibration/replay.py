@@ -20,6 +20,7 @@ from wattline.workload.model import Model, load_model
 from wattline.workload.traffic import Traffic
 
 FIGURES = ("tpot_ms", "ttft_ms", "power_w")
+_NUDGE = 1.1
 model_of, passport_of = functools.cache(load_model), functools.cache(load_passport)
 
 
@@ -63,7 +64,18 @@ def log_errors(runs: Sequence[MeasuredRun], fitted: Coefficients) -> Floats:
     return errors
 
 
-def _predicted(run: MeasuredRun, fitted: Coefficients) -> tuple[float, ...]:
+def step_error(run: MeasuredRun, fitted: Coefficients) -> float:
+    """The log of how much slower the predicted steps are than steps that would give the run's mean response time.
+
+    A queue magnifies an error of the steps, and a closed loop trades TTFT for TPOT by how its clients fall into step.
+    A plan simulates both for itself, so it needs the error without them.
+    """
+    later = float(run.traffic.output_tokens.mean()) - 1
+    usual, slower = (ttft + later * tpot for tpot, ttft, _ in (_predicted(run, fitted, each) for each in (1.0, _NUDGE)))
+    return math.log(usual / (run.ttft_ms + later * run.tpot_ms)) / max(math.log(slower / usual, _NUDGE), 1.0)
+
+
+def _predicted(run: MeasuredRun, fitted: Coefficients, slowdown: float = 1.0) -> tuple[float, ...]:
     card, config, traffic = passport_of(run.gpu).card, run.config, run.traffic
     typical = typical_lengths(traffic, config.max_length)
     costs = fitted.costs(card, config.engine)
@@ -75,5 +87,5 @@ def _predicted(run: MeasuredRun, fitted: Coefficients) -> tuple[float, ...]:
         replica = replace(replica, limits=limits, max_length=config.max_length)
     if replica.max_length < (traffic.input_tokens + traffic.output_tokens).max():
         return (math.nan,) * len(FIGURES)
-    result = run_benchmark(replica, traffic, run.settled)
+    result = run_benchmark(replica, traffic, run.settled, slowdown)
     return result.tpot_ms.mean(), result.ttft_ms.mean(), result.power_w

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from wattline.serving.calibration.accuracy import kind_of_case
 from wattline.serving.calibration.coefficients import Coefficients, RunCount, Spreads
 from wattline.serving.calibration.refit import CheckedRun, KernelError
-from wattline.serving.calibration.replay import MeasuredRun, log_errors, passport_of
+from wattline.serving.calibration.replay import MeasuredRun, log_errors, passport_of, step_error
 from wattline.serving.cost.step import Floats
 
 _COVERED = 0.9
@@ -19,11 +19,18 @@ _COVERED = 0.9
 class RunError(NamedTuple):
     source: str
     run: MeasuredRun
-    logs: Floats  # of predicted over measured, by `replay.FIGURES`
+    logs: Floats  # of predicted over measured, by the fields of `Spreads`
 
 
 def run_errors(source: str, checked: Iterable[CheckedRun]) -> list[RunError]:
-    return [RunError(source, run, log_errors([run], coefficients)[0]) for run, coefficients in checked]
+    """Only our own runs state their requests well enough to show the steps' error. For others, TPOT's stands in."""
+    errors = []
+    for run, fitted in checked:
+        logs = log_errors([run], fitted)[0]
+        errors.append(
+            RunError(source, run, np.append(logs, step_error(run, fitted) if run.random_weights else logs[0]))
+        )
+    return errors
 
 
 def with_intervals(fitted: Coefficients, errors: Sequence[RunError]) -> Coefficients:
@@ -42,7 +49,7 @@ def with_intervals(fitted: Coefficients, errors: Sequence[RunError]) -> Coeffici
 def run_table(errors: Sequence[RunError], by: Callable[[RunError], str]) -> str:
     lines = ["| Runs | Count | TPOT, mean | TPOT bias | TTFT, median | TTFT, mean | Power, mean |", "|---" * 7 + "|"]
     for name, logs in _grouped(errors, by).items():
-        tpot, ttft, power = (column[np.isfinite(column)] for column in np.expm1(logs).T)
+        tpot, ttft, power, _ = (column[np.isfinite(column)] for column in np.expm1(logs).T)
         cells = [f"{np.abs(tpot).mean():.1%}", f"{np.median(tpot):+z.0%}"]
         cells += [f"{middle(np.abs(ttft)):.0%}" if len(ttft) else "" for middle in (np.median, np.mean)]
         lines.append(

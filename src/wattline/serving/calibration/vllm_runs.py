@@ -105,7 +105,8 @@ def _server(line: dict[str, Any], dimensions: object) -> VllmServer:
         model_from_config(dimensions, line["model"]), weights=weights, fp8_blocks=weights != line["weights"]
     )
     limits = {"max_sequences": line["max_num_seqs"], "max_step_tokens": line["max_num_batched_tokens"]}
-    config = Configuration("vllm", VERSION, weights, **limits)
+    graphs = re.search(r"--max-cudagraph-capture-size (\d+)", line["flags"])
+    config = Configuration("vllm", VERSION, weights, graph_tokens=int(graphs[1]) if graphs else None, **limits)
     stated = re.search(r"--kv-cache-memory-bytes (\d+)", line["memory_flags"])
     cache_bytes = float(stated[1]) if stated else None
     return VllmServer(model, product_of(line["gpu"]) or line["gpu"], config, cache_bytes)

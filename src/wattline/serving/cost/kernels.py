@@ -11,6 +11,8 @@ from wattline.physics.demand import Demand, demand
 from wattline.workload.ops import Attention, Elementwise, Kernel, Matmul, Op, Size
 
 _BLOCK_QUERIES = 128  # queries that one block of an attention kernel takes
+CLUSTER_ROWS = 256  # of a GEMM: two tiles, which CUTLASS gives to a cluster of SMs
+RAGGED_FROM = 2 * CLUSTER_ROWS  # rows, beyond which an engine does not round a step's tokens up to a graph's
 
 
 class KernelFit(Struct, frozen=True, omit_defaults=True):
@@ -23,12 +25,15 @@ class KernelFit(Struct, frozen=True, omit_defaults=True):
     passes: float = 0.0  # over its activations, by other kernels: scaling, sorting and summing
     overlap: float = 1.0  # times the norm that joins memory time and SM time
     whole_rows: int = 0  # a GEMM's rows are padded to a power of two up to so many, and to a multiple of that beyond
+    ragged: float = 0.0  # rows' time that a large GEMM pays for each row that its last cluster of tiles lacks
     energy: float = 1.0  # times the joules of its arithmetic
     weight_pj: float = 0.0  # more for each weight of a GEMM: unpacking and scaling it
 
 
 def kernel_demand(card: Card, op: Op, fit: KernelFit, gap_us: float = 0.0) -> Demand:
     """What `op` asks of the card in this kernel, when `gap_us` passes between an engine's launches."""
+    if fit.ragged and isinstance(op, Matmul):
+        op = replace(op, m=op.m + fit.ragged * (-op.m % CLUSTER_ROWS) * np.greater(op.m, RAGGED_FROM))
     plain, launches = demand(card, op), op.count * np.greater(op.bytes, 0)
     clocks = plain.sm_clocks
     if fit.whole_rows and isinstance(op, Matmul):

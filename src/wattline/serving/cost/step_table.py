@@ -5,11 +5,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from wattline.physics.demand import joined
+from wattline.serving.cost.kernels import CLUSTER_ROWS
 from wattline.serving.cost.step import Floats, ForwardStep, Sequences, StepBatch
 from wattline.workload.ops import Size
 
-# Tokens in a step, or sequences in it.
-SIZES: Floats = np.unique(np.round([2 ** (half / 2) for half in range(31)]))
+# Tokens in a step, or sequences in it. The large ones fill a GEMM's tiles.
+SIZES: Floats = np.unique(np.floor([each * 2.0**power for power in range(15) for each in (1, 1.5, 2)]))
+_PROBED = int(np.searchsorted(SIZES, 2048))  # where one more token shows what an empty tile costs
 _CONTEXTS = (0.5, 1.5)  # times the typical context: decode attention is the line through its cost at these
 _HOST_OVERLAP = 16.0  # the norm that joins the host's time and the GPU's: both vary from step to step
 
@@ -35,6 +37,7 @@ class StepTable(Struct, frozen=True):
     prompt_token: float
     prompt_pair: float
     prompt_step: float
+    empty_row: float
 
     def plus_draft(self, draft: "StepTable", steps: int) -> "StepTable":
         """With so many steps of a draft model before each decode step. The draft reads the prompts too."""
@@ -45,6 +48,7 @@ class StepTable(Struct, frozen=True):
             self.prompt_token + draft.prompt_token,
             self.prompt_pair + draft.prompt_pair,
             self.prompt_step + draft.prompt_step,
+            self.empty_row + draft.empty_row,
         )
 
 
@@ -67,23 +71,33 @@ def gpu_tables(step: ForwardStep, typical: Typical, queries: int = 1) -> tuple[S
     counts = np.array([0.0, 1.0, *(budget / chunks[2:])])
     prompts = Sequences(
         *(
-            np.pad(each, (len(SIZES), 0), constant_values=fill)
+            np.pad(each, (len(SIZES) + 1, 0), constant_values=fill)
             for each, fill in ((counts, 0), (chunks, 1), ((lengths + chunks) / 2, 1))
         )
     )
-    prefill = StepBatch(np.append(SIZES, [budget] * len(lengths)), 1.0, prefill=prompts)
+    whole = np.append(SIZES, [SIZES[_PROBED], *[budget] * len(lengths)])
+    # Experts' rows are ragged at any size, so the one more token is not routed.
+    rows = whole + (np.arange(len(whole)) == len(SIZES))
+    prefill = StepBatch(rows, 1.0, prefill=prompts, routed_tokens=whole * step.config.dp)
 
     def table(decoding: Floats, prefilling: Floats) -> StepTable:
-        tokens, (bare, launched, *probes) = np.split(prefilling, [len(SIZES)])
+        tokens, (ragged, bare, launched, *probes) = np.split(prefilling, [len(SIZES)])
         short, long = (np.array(probes) - launched) / budget
         pair = max(2 * (long - short) / (lengths[3] - lengths[2]), 0.0)
         token = max(short - pair * lengths[2] / 2, 0.0)
-        lines = _line(np.split(decoding, 2), typical)
-        return StepTable(*lines, np.maximum.accumulate(tokens), float(token), float(pair), float(launched - bare))
+        lines, empty = _line(np.split(decoding, 2), typical), max(ragged - tokens[_PROBED], 0.0) / CLUSTER_ROWS
+        return StepTable(*lines, np.maximum.accumulate(tokens), *map(float, (token, pair, launched - bare, empty)))
 
     outcomes, idle_w = (step.run(decode), step.run(prefill)), step.card.energy.ready_w
     joules = (np.maximum(each.power_w - idle_w, 1e-3) * each.time_ms / 1e3 for each in outcomes)
     return table(*(each.time_ms for each in outcomes)), table(*joules)
+
+
+def power_room(step: ForwardStep) -> tuple[float, float]:
+    """One GPU's watts above idle in a long prefill, and the share more joules that it takes at the top clock."""
+    outcome, idle_w = step.run(StepBatch(SIZES[_PROBED], 1.0)), step.card.energy.ready_w
+    held_w = max(float(outcome.power_w) - idle_w, 1e-3)
+    return held_w, max(float((outcome.burst_power_w - idle_w) * outcome.burst_ms / (held_w * outcome.time_ms)) - 1, 0.0)
 
 
 def shared_prefill(step: ForwardStep, table: StepTable) -> float:

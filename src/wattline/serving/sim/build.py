@@ -12,7 +12,16 @@ from wattline.serving.calibration.coefficients import coefficients
 from wattline.serving.configuration import Configuration, check_config, drafting_config
 from wattline.serving.cost.host import Launches
 from wattline.serving.cost.step import EngineCosts, Floats, ForwardStep
-from wattline.serving.cost.step_table import SIZES, StepTable, Typical, at, gpu_tables, shared_prefill, with_host
+from wattline.serving.cost.step_table import (
+    SIZES,
+    StepTable,
+    Typical,
+    at,
+    gpu_tables,
+    power_room,
+    shared_prefill,
+    with_host,
+)
 from wattline.serving.engines import graph_tokens, policy_of
 from wattline.serving.kv_layout import kv_pool, most_sequences
 from wattline.serving.memory import divide_memory
@@ -31,6 +40,8 @@ class GpuCosts(NamedTuple):
     joules: StepTable
     shared_prefill: float
     launches: Launches
+    held_w: float
+    boost: float
 
 
 def typical_lengths(traffic: Traffic, max_length: int) -> Typical:
@@ -62,7 +73,8 @@ def build_replica(
     step = ForwardStep(model, card, config, costs or coefficients().costs(card, config.engine))
     policy, host, speculation = policy_of(config.engine, config.engine_version), step.costs.host, config.speculation
     known, key = {} if known is None else known, replace(config, max_sequences=1, max_length=1, memory_fraction=None)
-    gpu_ms, joules, shared, launches = known[key] = known.get(key) or _gpu_costs(step, typical)
+    key = replace(key, graph_tokens=None)
+    gpu_ms, joules, shared, launches, held_w, boost = known[key] = known.get(key) or _gpu_costs(step, typical)
     # A graph runs while it is being launched, so even a host that waits for each step hides that part.
     ms = with_host(gpu_ms, host.step_time_ms(SIZES, launches.full * policy.overlaps), typical, policy.overlaps)
     pool = kv_pool(model, config, cache_bytes, typical.context_tokens)
@@ -117,6 +129,8 @@ def build_replica(
         ranks=dp,
         shared_prefill=shared,
         prefill_wait_steps=config.prefill_wait_steps,
+        held_w=config.gpus * held_w,
+        boost=boost,
     )
 
 
@@ -154,6 +168,7 @@ def some_ranks(replica: Replica, ranks: int) -> Replica:
         rows_per_sequence=replica.rows_per_sequence * times,
         front_end=replace(replica.front_end.scaled(times), merged_sequences=replica.front_end.merged_sequences / times),
         ranks=ranks,
+        held_w=replica.held_w / times,
     )
 
 
@@ -166,7 +181,7 @@ def _gpu_costs(step: ForwardStep, typical: Typical) -> GpuCosts:
         drafting = replace(step, model=drafter, config=drafting_config(drafter, config))
         draft_ms, draft_joules = gpu_tables(drafting, typical)
         ms, joules = ms.plus_draft(draft_ms, speculation.tokens), joules.plus_draft(draft_joules, speculation.tokens)
-    return GpuCosts(ms, joules, shared, step.launches())
+    return GpuCosts(ms, joules, shared, step.launches(), *power_room(step))
 
 
 def _ranked(sequences: Floats, dp: int, typical: Typical) -> tuple[Floats, Floats]:
@@ -191,4 +206,5 @@ def _listed(
         prompt_token=unit * table.prompt_token,
         prompt_pair=unit * table.prompt_pair,
         prompt_step=unit * table.prompt_step,
+        empty_row=unit * table.empty_row,
     )

@@ -34,9 +34,10 @@ def loop_traffic(
     return Traffic(np.zeros(count), inputs, outputs, concurrency=clients)
 
 
-def run_benchmark(replica: Replica, traffic: Traffic, settled: bool = False) -> LoopResult:
+def run_benchmark(replica: Replica, traffic: Traffic, settled: bool = False, slowdown: float = 1.0) -> LoopResult:
     """On one replica, which must hold each request. The clients of a closed loop start together, unless `settled`."""
-    served, several = simulate(Fleet(Pool(replica)), traffic, settled=settled), traffic.output_tokens > 1
+    served = simulate(Fleet(Pool(replica)), traffic, slowdown=slowdown, settled=settled)
+    several = traffic.output_tokens > 1
     next_s = replica.decode_s(traffic.concurrency or 1, float(traffic.input_tokens.mean()))
     return LoopResult(
         ttft_ms=1e3 * served.ttft_s,

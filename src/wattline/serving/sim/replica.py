@@ -5,6 +5,7 @@ from math import floor, inf
 
 from msgspec import Struct, field
 
+from wattline.serving.cost.kernels import CLUSTER_ROWS, RAGGED_FROM
 from wattline.serving.sim.front_end import FrontEndCosts
 from wattline.serving.sim.scheduler import Chunk, SchedulerConfig
 
@@ -18,6 +19,7 @@ class StepCost(Struct, frozen=True):
     prompt_token: float  # attention, for each token of a chunk
     prompt_pair: float  # and for each earlier token that it sees
     prompt_step: float = 0.0  # more for a prefill step
+    empty_row: float = 0.0  # and for each row that its GEMMs' last tiles lack
 
     def decoding(self, sequences: int, context: float) -> float:
         """A step that decodes `sequences`, which each hold `context` tokens."""
@@ -26,7 +28,9 @@ class StepCost(Struct, frozen=True):
     def mixed(self, sequences: int, context: float, rows: float, prompt: float, pairs: float) -> float:
         """A step that decodes `sequences`, which take `rows` of the matmuls, along with `prompt` tokens."""
         base = self.decode[sequences] + self.context[sequences] * context
-        weights = self.tokens[floor(rows + prompt)] - self.tokens[floor(rows)]
+        weights = self.tokens[total := floor(rows + prompt)] - self.tokens[floor(rows)]
+        if total > RAGGED_FROM:
+            weights += self.empty_row * (-total % CLUSTER_ROWS)
         return base + weights + self.prompt_token * prompt + self.prompt_pair * pairs + self.prompt_step
 
 
@@ -69,6 +73,10 @@ class Replica(Struct, frozen=True):
     ranks: int = 1
     shared_prefill: float = 0.0  # see `step_table.shared_prefill`
     prefill_wait_steps: int = 0
+    # `joules` hold at the power limit, `held_w` above idle. After a lull the clock is still high, and prefill takes
+    # up to `boost` times more.
+    held_w: float = 0.0
+    boost: float = 0.0
 
     def decode_s(self, sequences: int, context: float) -> float:
         """A decode step of up to so many sequences, which each hold `context` tokens."""

@@ -17,6 +17,7 @@ from wattline.serving.sim.scheduler import Chunk, Request
 Arrival: TypeAlias = tuple[float, Request]
 
 _HEAT_STEPS = 8  # decode steps between two looks at the temperature
+GOVERNOR_S = 0.015  # of the power limit, the most unspent energy that a card makes up before its clock falls
 
 
 class Output(NamedTuple):
@@ -70,6 +71,7 @@ class Stepper:
         self._sent_s = 0.0
         self._last: list[Chunk] = []  # of the step before
         self._now_s = self._planned_s = 0.0  # when the next step starts, and when it is scheduled
+        self._spare_j = 0.0
         self._streamed_s = self._heard_s = 0.0  # when the API server has sent all tokens so far, and clients have them
 
     def submit(self, request: Request, sent_s: float) -> None:
@@ -108,6 +110,8 @@ class Stepper:
         stream_s, merged = slowdown * replica.front_end.stream_s, replica.front_end.merged_sequences
         now, planned_s, streamed_s, heard_s = self._now_s, self._planned_s, self._streamed_s, self._heard_s
         began_s, idle_s, prompt_s, sequence_s, joules = now, 0.0, 0.0, 0.0, 0.0
+        each_s, held_w, boost = slowdown * replica.launch.sequence_s * ahead, replica.held_w, replica.boost
+        spare_j, most_spare_j = self._spare_j, GOVERNOR_S * held_w
         offloads = replica.limits.pool.host_tokens > 0
         self._hand_on()
         while planned_s < until_s:
@@ -120,7 +124,7 @@ class Stepper:
                 gpu_s, host_s, step_j = prefill_step(replica, chunks, sequences, context)
                 if offloads:  # each layer's cache comes from the host while the layers before it are computed
                     gpu_s = max(gpu_s, (max if replica.ranks > 1 else sum)([each.load_s for each, _ in chunks]))
-                start_s, launched_s = planned_s + prepare_s, planned_s + slowdown * host_s
+                start_s, launched_s = planned_s + prepare_s + each_s * sequences, planned_s + slowdown * host_s
                 end_s = (start_s if start_s > now else now) + slowdown * gpu_s
                 steps, end_s = 1, end_s if end_s > launched_s else launched_s
                 took_s, first_end_s, planned_s = end_s - now, end_s, now if ahead else end_s
@@ -131,10 +135,13 @@ class Stepper:
                             first_s[request.id] += launched_s - now
                             heard_s = max(heard_s, first_s[request.id])
                 prompt_s += took_s
-                joules += step_j
+                spare_j = (spare_j if spare_j < most_spare_j else most_spare_j) + held_w * took_s - step_j
+                more_j = 0.0 if spare_j < 0 else spare_j if spare_j < boost * step_j else boost * step_j
+                spare_j = spare_j - more_j if spare_j > 0 else 0.0
+                joules += step_j + more_j
             elif sequences:
-                if last and planned_s + prepare_s > now:  # the host was still launching the step before
-                    now = planned_s + prepare_s
+                if last and (start_s := planned_s + prepare_s + each_s * sequences) > now:
+                    now = start_s  # the host was still launching the step before
                 # Each step's context is longer than the last one's by the same amount, so times rise evenly.
                 seconds, energy, steps = replica.seconds, replica.joules, scheduler.quiet_steps()
                 step_s = slowdown * (seconds.decode[sequences] + seconds.context[sequences] * context)
@@ -152,14 +159,15 @@ class Stepper:
                 elif waiting:
                     tally.sequences_full_s += took_s
                 context += sequences * gain * (steps - 1) / 2
-                joules += steps * (energy.decode[sequences] + energy.context[sequences] * context)
+                step_j = steps * (energy.decode[sequences] + energy.context[sequences] * context)
+                joules, spare_j = joules + step_j, spare_j + held_w * took_s - step_j
                 first_end_s, end_s = now + step_s, now + took_s
                 planned_s = end_s - step_s - rise_s * (steps - 1) if ahead else end_s
             elif coming:
                 planned_s = max(now, min(coming[0][0], until_s))
                 if throttle:
                     throttle.ran(planned_s - now, False, 0, 0.0)
-                now, idle_s = planned_s, idle_s + planned_s - now
+                now, idle_s, spare_j = planned_s, idle_s + planned_s - now, spare_j + held_w * (planned_s - now)
                 continue
             else:
                 break
@@ -194,7 +202,7 @@ class Stepper:
             if ended and self._sent:
                 self._hand_on()
         self._now_s, self._planned_s, self._streamed_s, self._heard_s = now, planned_s, streamed_s, heard_s
-        self._last = last
+        self._last, self._spare_j = last, spare_j
         tally.busy_s += now - began_s - idle_s
         tally.prompt_s += prompt_s
         tally.sequence_s += sequence_s
