@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 import re
+from contextlib import suppress
 from math import log
 from time import monotonic as now
 
@@ -22,14 +23,22 @@ def length(rng, mean, sd):
     return min(4 * mean, max(2, round(mean / ratio**0.5 * rng.lognormvariate(0, log(ratio) ** 0.5))))
 
 
+def lengths(load, count):
+    """Of each request's prompt and output. They follow the load's seed, as `arrivals_s` do."""
+    rng, sides = random.Random(load.get("seed", 0)), ("input", "output")
+    return [[length(rng, load[f"{side}_tokens"], load.get(f"{side}_sd")) for side in sides] for _ in range(count)]
+
+
+def arrivals_s(load):
+    """Poisson arrivals, given their number: uniform times. The offered rate is then exactly the load's."""
+    rng = random.Random(load.get("seed", 0) + 1000)
+    gaps = list(itertools.accumulate(rng.expovariate(1) for _ in range(round(load["rate"] * load["seconds"]) + 1)))
+    return [load["seconds"] * gap / gaps[-1] for gap in gaps[:-1]]
+
+
 def make_requests(load, count):
-    """Lengths follow the load's seed. Prompts never repeat, so that the prefix cache holds nothing of use."""
-    rng, requests = random.Random(load.get("seed", 0)), []
-    for _ in range(count):
-        inputs = length(rng, load["input_tokens"], load.get("input_sd"))
-        outputs = length(rng, load["output_tokens"], load.get("output_sd"))
-        requests.append(make_request(load, inputs, outputs))
-    return requests
+    """Prompts never repeat, so that the prefix cache holds nothing of use."""
+    return [make_request(load, *each) for each in lengths(load, count)]
 
 
 def make_request(load, inputs, outputs):
@@ -81,12 +90,24 @@ def closed_loop(load):
 
 
 def open_loop(load):
-    """Poisson arrivals, given their number: uniform times. The offered rate is then exactly the load's."""
-    requests = make_requests(load, round(load["rate"] * load["seconds"]))
-    rng = random.Random(load.get("seed", 0) + 1000)
-    gaps = list(itertools.accumulate(rng.expovariate(1) for _ in range(len(requests) + 1)))
-    delays = [load["seconds"] * gap / gaps[-1] for gap in gaps[:-1]]
+    requests = make_requests(load, len(delays := arrivals_s(load)))
     return requests, lambda session: send_after(session, delays, requests)
+
+
+def steady_loop(load):
+    """An open loop that is cut off with its last arrival. Only the requests that end after `lead_s` are kept.
+
+    So none of them had the engine to itself as it emptied, and few as it filled.
+    """
+    requests, arrive = open_loop(load)
+
+    async def run(session):
+        began = now()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(arrive(session), load["seconds"])
+        requests[:] = [each for each in requests if "events" in each and each["last_s"] > began + load["lead_s"]]
+
+    return requests, run
 
 
 def single_requests(load):
@@ -115,14 +136,20 @@ def prefill_among_decodes(load):
 
 
 async def send_after(session, delays, requests):
-    began, sending = now(), []
-    for delay, request in zip(delays, requests, strict=True):
-        await asyncio.sleep(began + delay - now())
-        sending.append(asyncio.ensure_future(send(session, request)))
-    await asyncio.gather(*sending)
+    began = now()
+    async with asyncio.TaskGroup() as sending:
+        for delay, request in zip(delays, requests, strict=True):
+            await asyncio.sleep(began + delay - now())
+            sending.create_task(send(session, request))
 
 
-KINDS = {"closed": closed_loop, "open": open_loop, "single": single_requests, "mixed": prefill_among_decodes}
+KINDS = {
+    "closed": closed_loop,
+    "open": open_loop,
+    "steady": steady_loop,
+    "single": single_requests,
+    "mixed": prefill_among_decodes,
+}
 
 
 async def drive(url, run, timeout_s):

@@ -1,29 +1,36 @@
-"""The search for the highest Poisson rate at which enough requests meet both the TTFT and the TPOT SLO."""
+"""The search for the highest Poisson rate at which enough requests meet both the TTFT and the TPOT SLO.
 
-from client import latencies_ms
+A trial is its rate and its strain: the factor by which the SLO would have to grow for enough requests to meet it.
+"""
 
-FIRST_STEP = 1.10
-RESOLUTION = 1.051
+from math import ceil, log
 
-
-def on_time(search, requests):
-    met = [ttft <= search["ttft_ms"] and tpot <= search["tpot_ms"] for ttft, tpot in map(latencies_ms, requests)]
-    return sum(met) / len(met)
+STEP = 1.11
+RESOLUTION = 1.06
 
 
-def bracket(search, trials):
-    """The highest rate that held and the lowest that did not. Either is None until there is one."""
-    held = [rate for rate, share in trials if share >= search["attainment"]]
-    missed = [rate for rate, share in trials if share < search["attainment"]]
-    return max(held, default=None), min(missed, default=None)
+def strain(search, latencies_ms):
+    each = sorted(max(ttft / search["ttft_ms"], tpot / search["tpot_ms"]) for ttft, tpot in latencies_ms)
+    return each[ceil(search["attainment"] * len(each)) - 1]
+
+
+def bracket(trials):
+    """The trials of the highest rate that held and of the lowest that did not. Either is None until there is one."""
+    return max((t for t in trials if t[1] <= 1), default=None), min((t for t in trials if t[1] > 1), default=None)
 
 
 def next_rate(search, trials):
-    """Steps away from the predicted rate, further each time, and then bisects. None once the cliff is found."""
+    """Steps away from the predicted rate, and then bisects. None once the cliff is found."""
     if not trials:
         return search["predicted_rate"]
-    held, missed = bracket(search, trials)
+    held, missed = bracket(trials)
     if held and missed:
-        return round((held * missed) ** 0.5, 3) if missed / held > RESOLUTION else None
-    step = FIRST_STEP ** max(1, 2 * (len(trials) - 2))
-    return round(held * step if held else missed / step, 3)
+        return round((held[0] * missed[0]) ** 0.5, 3) if missed[0] / held[0] > RESOLUTION else None
+    step = STEP ** max(1, len(trials) - 1)
+    return round(held[0] * step if held else missed[0] / step, 3)
+
+
+def cliff_rate(trials):
+    """Where the strain crosses one, between the two trials around it, in logarithms. None if there are no such two."""
+    held, missed = bracket(trials)
+    return held and missed and held[0] * (missed[0] / held[0]) ** (log(held[1]) / log(held[1] / missed[1]))

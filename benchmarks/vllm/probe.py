@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import pynvml
 import torch
 from triton.runtime import Autotuner, Heuristics
+from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -26,6 +27,9 @@ now = time.monotonic
 FOLDER = Path(os.environ["PROBE_FOLDER"])
 MAX_STEPS = 12_000
 WEIGHT_STD = 0.02
+INT4_STD = 2.6  # of a checkpoint's 4-bit weights, whose largest in each group is 7
+TWIN = "PROBE_TWIN" in os.environ  # a server that only fills the compilers' caches for another
+EXPERT_ROWS = [3001, 2056, 1024, 256, 104, 72, 40, 16, 8, 4, 2, 1]  # for which Triton compiles the experts anew
 LOG = SimpleNamespace(on=False, steps=[], arrivals=[], updated=0)
 
 
@@ -37,10 +41,15 @@ def fill_weights(_loader, model, _config):
         if tensor.dtype in (torch.int8, torch.float8_e4m3fn):
             tensor.copy_(torch.empty_like(tensor, dtype=torch.bfloat16).normal_(0, 30).clamp_(-127, 127))
         elif leaf.endswith("weight_packed"):
-            tensor.random_(-(2**31), 2**31 - 1)
+            tensor.zero_()
+            for shift in range(0, 32, 4):  # random bits have a mean of -0.5, which turns every token into one constant
+                values = torch.empty_like(tensor, dtype=torch.float32).normal_(0, INT4_STD).round_().clamp_(-7, 7)
+                tensor |= (values.int() + 8) << shift
         elif "weight_scale" in leaf:
-            stored_std = 4.6 if f"{owner}.weight_packed" in tensors else 30
+            stored_std = INT4_STD if f"{owner}.weight_packed" in tensors else 30
             tensor.fill_(WEIGHT_STD / stored_std)
+        elif leaf == "e_score_correction_bias":
+            tensor.zero_()
         elif "norm" in name or leaf.endswith("_scale"):
             tensor.fill_(1)
         elif tensor.is_floating_point():
@@ -161,15 +170,30 @@ class ProbedWorker(Worker):
         def noted_capture():
             torch.cuda.empty_cache()
             self.note_memory("before_graphs")
-            size = capture()
+            size = self.compile_experts() if TWIN else capture()
             self.note_memory("graphs")
             return size
 
         self.model_runner.capture_model = noted_capture
         times = super().compile_or_warm_up_model()
         self.note_memory("ready")
+        (FOLDER / "at-serving").touch()
         self.watch_dispatch()
         return times
+
+    def compile_experts(self):
+        for rows in EXPERT_ROWS if self.model_config.is_moe else ():
+            self.model_runner._dummy_run(rows, cudagraph_runtime_mode=CUDAGraphMode.NONE)
+        return 0
+
+    @torch.inference_mode()
+    def probe_load_head(self):
+        """The head runs outside the graphs. The first use of each of its kernels waits for the GPU's whole queue."""
+        hidden = torch.zeros(
+            512, self.model_config.get_hidden_size(), dtype=self.model_config.dtype, device=self.device
+        )
+        for rows in range(1, len(hidden) + 1):
+            self.model_runner.get_model().compute_logits(hidden[:rows])
 
     def watch_dispatch(self):
         v2, runner = self.use_v2_model_runner, self.model_runner

@@ -3,13 +3,15 @@
 usage: run.py PLAN.json TOKENIZER_DIR OUT_DIR SECONDS
 
 With `share_card`, all servers load and compile together, and then each wave of them takes its KV cache and captures
-its graphs. Without it, each server has the whole card in turn. One server is measured at a time, while all others
-are suspended. Its part of the time that is left follows its `share`; loads that no longer fit are skipped. Every load
-is written to OUT_DIR/runs.jsonl as it ends.
+its graphs. Without it, twins of them compile together, and then each server has the whole card in turn. One server is
+measured at a time, while all others are suspended. Its part of the time that is left follows its `share`. Past that,
+a server on a shared card skips its loads, and any other only a cliff's later trials. Every load is written to
+OUT_DIR/runs.jsonl as it ends.
 """
 
 import gc
 import json
+import shlex
 import signal
 import subprocess
 import sys
@@ -25,7 +27,7 @@ import card
 import client
 import psutil
 import uvloop
-from cliff import next_rate, on_time
+from cliff import next_rate, strain
 from server import Server
 
 WARM_UP = [  # reaches the shapes for which Triton compiles on first use
@@ -35,6 +37,7 @@ WARM_UP = [  # reaches the shapes for which Triton compiles on first use
     {"kind": "closed", "clients": 6, "requests": 16, "input_tokens": 500, "input_sd": 400, "output_tokens": 6},
 ]
 WAVE_START_S = 40
+TWIN_LIMIT_S, TWIN_GRACE_S = 230, 22  # to compile the model, and then the sampler's and the experts' kernels
 BEGAN = now()
 
 
@@ -90,13 +93,24 @@ class Bench:
 
     def find_cliff(self, server, search, processes, until):
         trials = []
-        while (rate := next_rate(search, trials)) and now() + search["seconds"] < until:
-            load = search | {"kind": "open", "name": f"cliff-{len(trials)}", "rate": rate}
-            trials.append((rate, 0.0))  # stands if the server is too far behind to finish
-            with survive(load["name"]):
-                trials[-1] = rate, on_time(search, self.run_load(server, load, processes))
-            say(f"  {rate} requests/s: {trials[-1][1]:.1%} on time")
+        with survive("cliff"):
+            # It takes two trials to show anything, whatever this server's part of the time.
+            while (rate := next_rate(search, trials)) and now() + search["seconds"] < (
+                until if len(trials) > 1 else self.deadline
+            ):
+                load = search | {"kind": "steady", "name": f"cliff-{len(trials)}", "rate": rate}
+                trials.append((rate, strain(search, map(client.latencies_ms, self.run_load(server, load, processes)))))
+                say(f"  {rate} requests/s: strain {trials[-1][1]:.3f}")
         self.write("cliffs.jsonl", {"server": server.name, "search": search, "trials": trials})
+
+    def sweep(self, server, load):
+        """`wattline verify --sweep`, as a user runs it. Ctrl-C makes it report the trials so far."""
+        command = [sys.executable, "-m", "wattline", "verify", load["plan"], "--url", f"{server.url}/v1", "--sweep"]
+        command += [*shlex.split(load["flags"]), "--out", str(self.out / "sweep")]
+        seconds = str(int(min(load["seconds"], self.deadline - now())))
+        with (self.out / "sweep.log").open("w") as log:
+            stopped = ["timeout", "--foreground", "--signal=INT", "--kill-after=15", seconds, *command]
+            say("  sweep exited with", subprocess.run(stopped, stdout=log, stderr=log, check=False).returncode)
 
     def measure(self, server, until):
         facts = server.call("probe_facts")
@@ -107,15 +121,19 @@ class Bench:
         }
         spec = {key: value for key, value in server.spec.items() if key != "loads"}
         self.write("servers.jsonl", {"server": server.name} | spec | card.describe() | facts)
+        sweep_s = self.plan["loads"]["sweep"]["seconds"] if "sweep" in server.spec["loads"] else 0
         for name, changes in server.spec["loads"].items():
             load = {"name": name} | self.plan["loads"][name] | changes
             grace_s = 15 if "profile" in load else 0  # profiles come last, because the profiler slows later launches
-            if now() > min(until + grace_s, self.deadline - 2) or not server.alive():
+            last_s = until + grace_s if self.plan["share_card"] else self.deadline
+            if now() > min(last_s, self.deadline - 2) or not server.alive():
                 say("  skipped", name)
                 continue
             with survive(name):
                 if load["kind"] == "cliff":
-                    self.find_cliff(server, load, processes, until)
+                    self.find_cliff(server, load, processes, until - sweep_s)
+                elif load["kind"] == "sweep":
+                    self.sweep(server, load)
                 else:
                     self.run_load(server, load, processes)
 
@@ -125,6 +143,8 @@ class Bench:
             return False
         say(server.name, f"is ready; {card.used_gib():.0f} GiB in use")
         time.sleep(0.5)
+        with survive(f"loading the head of {server.name}"):
+            server.call("probe_load_head")
         with survive(f"warm-up of {server.name}"):
             server.call("probe_start")
             for load in WARM_UP:
@@ -177,7 +197,28 @@ class Bench:
         if self.plan["share_card"]:
             self.run_together()
         else:
+            self.compile_in_twins(tokenizer, scratch)
             self.run_in_turn()
+
+    def compile_in_twins(self, tokenizer, scratch):
+        specs = enumerate(self.plan["servers"], 8401)
+        twins = [Server(spec, port, scratch, tokenizer, twin=True) for port, spec in specs]
+        try:
+            for twin in twins:
+                twin.open_gate("weights")
+                twin.open_gate("cache")
+            wait_until(lambda: all(t.waits_at("cache") or not t.alive() for t in twins), now() + TWIN_LIMIT_S)
+            say("twins compiled:", *(twin.name for twin in twins if twin.waits_at("cache")))
+            wait_until(lambda: all(t.waits_at("serving") or not t.alive() for t in twins), now() + TWIN_GRACE_S)
+        finally:
+            for twin in twins:
+                self.keep_log(twin)
+
+    def keep_log(self, server):
+        server.stop()
+        lines = [f"{server.folder.name} {line}\n" for line in server.log().splitlines() if '"POST /' not in line]
+        with (self.out / "servers.log").open("a") as log:
+            log.writelines(lines)
 
     def run_in_turn(self):
         for server in self.servers:
@@ -207,10 +248,7 @@ def main(plan, tokenizer, out, seconds):
         bench.run(Path(tokenizer), Path(tempfile.mkdtemp(prefix="vllm-bench-")))
     finally:
         for server in bench.servers:
-            server.stop()
-            lines = [f"{server.name} {line}\n" for line in server.log().splitlines() if '"POST /' not in line]
-            with Path(out, "servers.log").open("a") as log:
-                log.writelines(lines)
+            bench.keep_log(server)
         say("done")
 
 

@@ -25,19 +25,25 @@ ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",  # for /collective_rpc
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
+TWIN_MEMORY = "--kv-cache-memory-bytes 5368709120 --gpu-memory-utilization 0.02"
 
 
 class Server:
-    def __init__(self, spec, port, scratch, tokenizer):
+    def __init__(self, spec, port, scratch, tokenizer, twin=False):
+        """A twin compiles the same model beside other servers, so that the real one finds the caches filled."""
         self.spec, self.url = spec, f"http://127.0.0.1:{port}"
         self.name = f"{spec['model']}-{spec['weights']}" + "-plugin" * spec.get("plugin", False)
-        self.folder = scratch / self.name
-        write_folder(self.folder / "model", spec["model"], spec["weights"], tokenizer)
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(self.folder / "model")]
+        self.folder, model = scratch / (self.name + "-twin" * twin), scratch / self.name / "model"
+        self.folder.mkdir(exist_ok=True)
+        if not model.exists():
+            write_folder(model, spec["model"], spec["weights"], tokenizer)
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
         command += ["--host", "127.0.0.1", "--port", str(port), "--load-format", "dummy"]
-        command += ["--worker-cls", "probe.ProbedWorker", *shlex.split(f"{spec['flags']} {spec['memory_flags']}")]
+        command += ["--worker-cls", "probe.ProbedWorker", *shlex.split(spec["flags"])]
+        command += shlex.split(TWIN_MEMORY if twin else spec["memory_flags"])
         path = os.pathsep.join([str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])])
         own = {"PROBE_FOLDER": str(self.folder), "PYTHONPATH": path, "WATTLINE_KERNELS": str(spec.get("plugin", False))}
+        own |= {"PROBE_TWIN": "1"} if twin else {}
         with (self.folder / "log").open("w") as log:
             self.process = subprocess.Popen(
                 command, env=os.environ | ENVIRONMENT | own, stdout=log, stderr=log, start_new_session=True
