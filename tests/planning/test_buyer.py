@@ -134,14 +134,16 @@ def test_long_prompts_are_prefill_bound_at_the_power_cap(usual):
 
 def test_progress_can_cancel_and_the_preview_has_the_answer(trace, usual):
     def cancel(what, done):
-        if len(previews) > 1:
+        if len(previews) > 2:
             raise TimeoutError
 
     previews = []
     with pytest.raises(TimeoutError):
         plan(trace, progress=cancel, preview=previews.append)
-    assert (previews[0].best.describe(), previews[0].launch) == (usual.best.describe(), usual.launch)
-    assert previews[1].best == usual.best
+    untuned, tuned, appraised = previews[:3]
+    assert untuned.best.gpus == usual.best.gpus + 1
+    assert (tuned.best.describe(), tuned.launch) == (usual.best.describe(), usual.launch)
+    assert appraised.best == usual.best
 
 
 @pytest.mark.parametrize(

@@ -82,9 +82,13 @@ class _Planner:
 
     def find_leaders(self) -> None:
         question, search = self._question, self.search
-        if self._preview and (first := search.without_pools().leaders(1)):
-            outlined = outline(question.model, search.bench, first[0], question.spares)
-            self._preview(self._answered(self._asked, first[0], outlined))
+        first: list[FleetLayout] = []
+        for tunes in (False, True):  # each fleet has met the SLO on all of the traffic
+            if self._preview and (found := search.without_pools(tunes).leaders(1)) and found != first:
+                first = found
+                outlined = outline(question.model, search.bench, first[0], question.spares)
+                self._preview(self._answered(self._asked, first[0], outlined))
+        if self._preview and first:
             self._preview(self._answered(self._asked, first[0], self._option(first[0])))
         self._stage = "Comparing configurations", 0.2
         self.leaders = search.leaders()

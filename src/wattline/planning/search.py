@@ -32,7 +32,12 @@ class FleetSearch:
     def __init__(self, question: PlanQuestion, before_trial: Callable[[], None] | None = None) -> None:
         self.question, self.builder = question, CandidateBuilder(question)
         self.tried = list(self.builder.configs())
-        self.candidates = [built for gpu, config in self.tried if (built := self.builder.build_tuned(gpu, config))]
+        self.candidates: list[ReplicaCandidate] = []
+        for gpu, config in self.tried:
+            if before_trial:  # a large model's candidates take seconds to build
+                before_trial()
+            self.candidates += filter(None, [self.builder.build_tuned(gpu, config)])
+        self._tunes = True
         traffic = question.traffic
         self._work = self._request_weights()
         self.bench = TrafficBench(
@@ -54,10 +59,10 @@ class FleetSearch:
         other.candidates = [other.builder.with_margin(each) for each in self.candidates if each.gpu is gpu]
         return other
 
-    def without_pools(self) -> "FleetSearch":
-        """The search among fleets that are not disaggregated, which takes a fraction of the time."""
+    def without_pools(self, tunes: bool = True) -> "FleetSearch":
+        """The search among fleets that are not disaggregated, which is quicker, and more so if untuned."""
         plain = copy.copy(self)
-        plain.question, plain.sized = replace(self.question, disaggregated=False), []
+        plain.question, plain.sized, plain._tunes = replace(self.question, disaggregated=False), [], tunes
         return plain
 
     def leaders(self, count: int = LEADERS, under: FleetLayout | None = None) -> list[FleetLayout]:
@@ -96,7 +101,7 @@ class FleetSearch:
         allowed: list[FleetLayout] = []
         sized: list[FleetLayout] = []
         # Runners-up may take the lead once tuned, so those close behind are tuned even where only one is wanted.
-        slack = _TUNED_GAIN if count == 1 and reach == math.inf and self._bounded else 1.0
+        slack = _TUNED_GAIN if self._tunes and count == 1 and reach == math.inf and self._bounded else 1.0
         for start in sorted(starts, key=self._least_score if self._bounded else self._gpu_seconds):
             if layout := self._size(start, slack * self._reach(allowed, count, reach)):
                 sized.append(layout)
@@ -175,7 +180,7 @@ class FleetSearch:
 
     def _tune(self, layout: FleetLayout, best: FleetLayout | None) -> FleetLayout:
         """Drop replicas for as long as other batch limits make up for them."""
-        if self.fills_caps:
+        if self.fills_caps or not self._tunes:
             return layout
         if layout.prefill:
             count = layout.prefill.replicas
