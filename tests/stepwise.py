@@ -153,7 +153,8 @@ def serve_stepwise(replica, jobs, clients=None, cache_blocks=0, block_tokens=0):
 
 def _cost(table, decoders, chunks):
     count = len(decoders)
-    cost = table.decode[count] + sum(table.context[count] * (job.prompt + job.generated) for job in decoders)
+    context = sum(job.prompt + job.generated for job in decoders) * (table.mixed_context if chunks else 1)
+    cost = table.decode[count] + table.context[count] * context
     if not chunks:
         return cost
     cost += table.prompt_step + table.tokens[int(count + sum(tokens for _, tokens in chunks))] - table.tokens[count]

@@ -120,7 +120,7 @@ def test_experts_that_would_wait_for_their_launches_get_larger_graphs():
         return wattline.plan_serving(model, **USUAL | {"gpu": "h200-sxm", "tpot": "40ms"} | traffic | changes)
 
     found = planned()
-    assert "--max-cudagraph-capture-size 2048" in found.launch[-1]
+    assert "--max-num-batched-tokens 2048 --max-cudagraph-capture-size 2048" in found.launch[-1]
     current = planned(current=f"replicas={found.best.replicas}").switch.current
     assert current.setup.graph_tokens is None
     assert current.ttft_ms.p50.value > 1.5 * found.best.ttft_ms.p50.value

@@ -4,9 +4,9 @@ from msgspec.structs import replace
 
 from wattline.core.errors import UserError
 from wattline.planning.candidates import CandidateBuilder
+from wattline.planning.layout import FleetLayout
 from wattline.planning.question import Gpu, PlanQuestion
 from wattline.planning.search import FleetSearch
-from wattline.planning.trials import FleetLayout
 from wattline.serving.sim.build import for_decode_pool
 from wattline.serving.sim.simulate import Fleet, Pool, Slo, simulate
 from wattline.workload.model import load_model

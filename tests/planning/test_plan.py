@@ -15,11 +15,12 @@ from wattline.operate.verify.figures import Timings
 from wattline.operate.verify.traffic import TrafficSpec, choose
 from wattline.passport.record import Faults
 from wattline.physics.card import Cooling, Stage
+from wattline.planning.layout import FleetLayout
 from wattline.planning.plan_record import read_plan
 from wattline.planning.planner import make_plan
 from wattline.planning.question import Current, Gpu, PlanQuestion, lasting
 from wattline.planning.search import FleetSearch
-from wattline.planning.trials import FleetLayout, fewest
+from wattline.planning.trials import fewest
 from wattline.report.plan_html import plan_html
 from wattline.serving.cases import ServeCase, predict_serve
 from wattline.serving.configuration import Speculation

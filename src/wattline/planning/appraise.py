@@ -8,6 +8,7 @@ from msgspec.structs import asdict, replace
 
 from wattline.core.estimate import Basis, Estimate
 from wattline.planning.candidates import ReplicaCandidate
+from wattline.planning.layout import FleetLayout
 from wattline.planning.plan_record import (
     FleetOption,
     FleetShape,
@@ -19,7 +20,8 @@ from wattline.planning.plan_record import (
 )
 from wattline.planning.question import PrefillPool
 from wattline.planning.schedule.averages import accepted_token_share, mean_power_w
-from wattline.planning.trials import FleetLayout, FleetTrial, TrafficBench
+from wattline.planning.trial_size import most_load
+from wattline.planning.trials import FleetTrial, TrafficBench
 from wattline.serving.cost.cooling import most_power_w
 from wattline.serving.memory import GIB, divide_memory
 from wattline.serving.prices import HOURS_A_MONTH
@@ -149,7 +151,7 @@ def find_cliff(bench: TrafficBench, layout: FleetLayout) -> LoadCliff | None:
         return None
     spread = layout.slow_end
     slow = max(bench.cliff(layout, spread), float(layout.cautious >= spread))  # at least what it was sized to hold
-    if (usual := max(bench.cliff(layout, near=max(slow * spread, 1.0)), slow, 1.0)) >= bench.most_load(layout):
+    if (usual := max(bench.cliff(layout, near=max(slow * spread, 1.0)), slow, 1.0)) >= most_load(bench.traffic, layout):
         return None
     fast = bench.cliff(layout, 1 / spread, near=usual * spread)
     load = spanning([usual, slow, fast], layout.candidate.trust.basis)

@@ -231,7 +231,8 @@ class CandidateBuilder:
         prompt_s = candidate.replica.seconds.mixed(0, 0, 0, prompt, prompt**2 / 2)
         if launch.graph_tokens >= min(tokens, 2 * prompt) or launch.eager_s < prompt_s:
             return candidate
-        graphed = replace(own, graph_tokens=tokens)
+        # One step beyond the graphs takes so long that the next is beyond them too, so none may be.
+        graphed = replace(own, graph_tokens=tokens, max_step_tokens=self.question.max_step_tokens or tokens)
         if self.room_tokens(gpu, graphed) < max(_GRAPHED_CACHE * self.room_tokens(gpu, own), own.max_length):
             return candidate
         return self.build(gpu, graphed)

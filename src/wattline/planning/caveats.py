@@ -4,9 +4,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from wattline.core.quantities import format_duration
+from wattline.planning.layout import FleetLayout
 from wattline.planning.plan_record import Bottleneck, FleetOption
 from wattline.planning.question import PlanQuestion
-from wattline.planning.trials import FleetLayout, TrafficBench
+from wattline.planning.trials import TrafficBench
 
 _LONGEST_WAIT_S = 30.0
 _FEW_REQUESTS = 100

@@ -5,10 +5,10 @@ from msgspec.structs import replace
 from wattline.core.errors import UserError
 from wattline.core.quantities import format_duration
 from wattline.planning.appraise import appraise
+from wattline.planning.layout import FleetLayout
 from wattline.planning.plan_record import FleetOption, Switch
 from wattline.planning.question import Current, Gpu, PlanQuestion, same_gpu
 from wattline.planning.search import FleetSearch
-from wattline.planning.trials import FleetLayout
 from wattline.serving.configuration import Configuration, check_config
 from wattline.serving.prices import rented
 

@@ -8,8 +8,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from wattline.planning.candidates import CandidateBuilder, ReplicaCandidate
+from wattline.planning.layout import FleetLayout
 from wattline.planning.question import Gpu, PlanQuestion
-from wattline.planning.trials import MOST_REPLICAS, FleetLayout, TrafficBench
+from wattline.planning.trials import MOST_REPLICAS, TrafficBench
 from wattline.serving.configuration import Configuration, over_pcie
 from wattline.serving.sim.simulate import Floats, Slo
 

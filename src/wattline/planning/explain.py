@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from wattline.core.quantities import format_duration
 from wattline.physics.run import Limit
 from wattline.planning.candidates import ReplicaCandidate
+from wattline.planning.layout import FleetLayout
 from wattline.planning.plan_record import Bottleneck, LoadCliff, Relief
 from wattline.planning.search import FleetSearch
-from wattline.planning.trials import FleetLayout, FleetTrial
+from wattline.planning.trials import FleetTrial
 from wattline.serving.calibration.coefficients import coefficients
 from wattline.serving.configuration import keeps_cache
 from wattline.serving.cost.cooling import runs_hot, well_cooled

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from wattline.planning.layout import FleetLayout
 from wattline.planning.question import Gpu
 from wattline.planning.search import FleetSearch
-from wattline.planning.trials import FleetLayout, fewest
+from wattline.planning.trials import fewest
 
 
 class GpuChoice(Struct, frozen=True):

@@ -6,9 +6,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from wattline.core.quantities import format_duration
+from wattline.planning.layout import FleetLayout
 from wattline.planning.plan_record import FleetShape
 from wattline.planning.search import FleetSearch
-from wattline.planning.trials import FleetLayout
 from wattline.serving.configuration import tp_sizes
 from wattline.serving.memory import GIB, divide_memory
 

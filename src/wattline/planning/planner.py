@@ -13,12 +13,12 @@ from wattline.planning.current import current_gpu, current_layout, priced_apart,
 from wattline.planning.explain import binding
 from wattline.planning.gpu_choice import GpuChoice, choose
 from wattline.planning.launch import launch_lines
+from wattline.planning.layout import FleetLayout
 from wattline.planning.no_answer import in_brief, why_none
 from wattline.planning.plan_record import FleetOption, GpuAnswer, Plan, SizingWindow
 from wattline.planning.question import PlanQuestion, sound_gpus
 from wattline.planning.schedule.over_time import plan_over_time
 from wattline.planning.search import LEADERS, FleetSearch
-from wattline.planning.trials import FleetLayout
 from wattline.workload.traffic_peaks import peak_traffic
 from wattline.workload.traffic_summary import summarize
 

@@ -15,8 +15,10 @@ from msgspec.structs import replace
 
 from wattline.planning.candidates import CandidateBuilder, ReplicaCandidate, sequence_limit
 from wattline.planning.disaggregation import PoolPairs, may_disaggregate
+from wattline.planning.layout import FleetLayout
 from wattline.planning.question import Gpu, PlanQuestion
-from wattline.planning.trials import MOST_REPLICAS, FleetLayout, TrafficBench, fewest, sample_of
+from wattline.planning.trial_size import sample_of
+from wattline.planning.trials import MOST_REPLICAS, TrafficBench, fewest
 from wattline.serving.sim.simulate import Floats
 
 LEADERS = 4

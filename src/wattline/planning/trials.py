@@ -7,8 +7,22 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from wattline.planning.candidates import ReplicaCandidate
-from wattline.serving.routing.static import Routing
+from wattline.planning.layout import FleetLayout
+from wattline.planning.trial_size import (
+    ALONE_REQUESTS,
+    LOAD_RANGE,
+    SKETCH_REQUESTS,
+    WINDOW_REQUESTS,
+    TrafficPart,
+    busiest_window,
+    most_load,
+    sample_of,
+    settled_s,
+    simulated_units,
+    under_load,
+    user_copies,
+    whole_requests,
+)
 from wattline.serving.sim.build import for_decode_pool, some_ranks
 from wattline.serving.sim.simulate import (
     Flags,
@@ -16,70 +30,18 @@ from wattline.serving.sim.simulate import (
     Floats,
     Patience,
     Pool,
-    PreparedTraffic,
     Served,
     Slo,
     TooManyMissesError,
     simulate,
 )
-from wattline.workload.traffic import Traffic, busiest_span, cut_or_repeated, grow, some_users
+from wattline.workload.traffic import Traffic
 
 MOST_REPLICAS = 100_000
 _USUAL_SLACK = 1.3  # replicas needed, for each that would just keep up
-_FEWEST_IN_WINDOW = 200  # requests: a share such as 95% means little of fewer
-# Past so many requests, only some of the replicas are simulated, each with its full share.
-_SKETCH_REQUESTS, _WINDOW_REQUESTS, _STEADY_REQUESTS, _WHOLE_REQUESTS = 500, 4_000, 12_000, 40_000
-_ROUTED_REPLICAS = 4  # at least, so that a router has a choice
-# A steady rate has shown all that it will after so many of the longest waits allowed, and so many responses.
-_SETTLED_WAITS, _SETTLED_RESPONSES, _USUAL_TPOT_S = 50, 8, 0.04
 _CLIFF_PRECISION = 0.06  # of the bracket within which the cliff is interpolated
-_LOAD_RANGE, _SCALED_LOAD = 1e9, 4.0
-_CLIFF_REQUESTS = 100_000  # a closed loop needs more requests for more clients, which bounds the search for its cliff
 # Under a steady rate, the requests in progress may grow by this share of the arrivals, and of their number, by chance.
 _BACKLOG_OF_ARRIVALS, _BACKLOG_OF_RUNNING = 0.02, 0.25
-
-
-class FleetLayout(Struct, frozen=True):
-    """Replicas of one candidate that serve; with `prefill`, they only decode."""
-
-    candidate: ReplicaCandidate
-    replicas: int
-    prefill: "FleetLayout | None" = None
-    routing: Routing = "round-robin"
-
-    @property
-    def pools(self) -> "list[FleetLayout]":
-        return [self.prefill, self] if self.prefill else [self]
-
-    @property
-    def slow_end(self) -> float:
-        """The slowdown at the slow end of the interval."""
-        return math.exp(max(pool.candidate.trust.time_spread for pool in self.pools))
-
-    @property
-    def cautious(self) -> float:
-        """The slowdown that it is sized for."""
-        return self.slow_end if self.candidate.margin is None else 1 + self.candidate.margin
-
-    def with_prefills(self, replicas: int) -> "FleetLayout":
-        return replace(self, prefill=self.prefill and replace(self.prefill, replicas=replicas))
-
-    @property
-    def units(self) -> int:
-        """The parts that can be simulated alone: replicas, or a decode pool's ranks, which no prefill stalls."""
-        return self.replicas * (self.candidate.config.dp if self.prefill else 1)
-
-    def part(self, share: float) -> int:
-        """The fewest units that make this share of the fleet, and have at least half a prefill replica."""
-        some = math.ceil(self.units * max(share, 0.5 / self.prefill.replicas if self.prefill else 0.0))
-        ranks = self.units // self.replicas
-        return min(some if some < ranks else ranks * math.ceil(some / ranks), self.units)
-
-    def total(self, each: Callable[[ReplicaCandidate], float], spares: int = 0) -> float:
-        return sum((pool.replicas + spares) * each(pool.candidate) for pool in self.pools)
-
-    def gpus(self, spares: int = 0) -> int:
-        return round(self.total(lambda candidate: candidate.config.gpus, spares))
 
 
 class FleetTrial(Struct, frozen=True, eq=False):
@@ -117,49 +79,6 @@ def _backlog(sent_s: Floats, total_s: Floats) -> float:
     return (last - middle) / (_BACKLOG_OF_ARRIVALS * len(sent_s) / 2 + _BACKLOG_OF_RUNNING * middle)
 
 
-class _Slice:
-    """Some of the traffic, and the first and last arrival times of the busiest windows in it.
-
-    Where a trial has requests enough, it ends after `settled_s`.
-    """
-
-    def __init__(self, traffic: Traffic, windows_s: list[tuple[float, float]], settled_s: float = math.inf) -> None:
-        self.traffic, self.windows_s, self._settled_s = traffic, windows_s, settled_s
-        self._loads: dict[tuple[int, int, float, bool], tuple[PreparedTraffic, list[Flags]]] = {}
-
-    def load(self, some: int, replicas: int, copies: float, by_turns: bool) -> tuple[PreparedTraffic, list[Flags]]:
-        """What `some` of the `replicas` get, from `copies` times the users."""
-        key = (some, replicas, copies, by_turns) if some < replicas else (1, 1, copies, True)
-        if key not in self._loads:
-            traffic = self.traffic.share(some, replicas) if by_turns else some_users(self.traffic, some / replicas)
-            if clients := self.traffic.concurrency:  # each sends as many requests as before
-                own = math.ceil(max(round(clients * copies), 1) * some / replicas)
-                traffic = replace(
-                    cut_or_repeated(traffic, math.ceil(len(self.traffic) * own / clients)), concurrency=own
-                )
-            else:
-                enough = max(int(np.searchsorted(traffic.arrival_s, self._settled_s)), _WINDOW_REQUESTS)
-                traffic = grow(traffic.part(0, enough) if enough < len(traffic) else traffic, copies)
-            windows = [(start <= traffic.arrival_s) & (traffic.arrival_s <= end) for start, end in self.windows_s]
-            if len(self._loads) > 8:
-                self._loads.clear()
-            self._loads[key] = PreparedTraffic(traffic), [window if window.any() else ~window for window in windows]
-        return self._loads[key]
-
-
-def sample_of(traffic: Traffic) -> Traffic:
-    """Enough of its requests for sums over their lengths."""
-    return traffic.take(np.arange(0, len(traffic), math.ceil(len(traffic) / _WINDOW_REQUESTS)))
-
-
-def _busiest(traffic: Traffic, window_s: float, work: Floats) -> tuple[int, int]:
-    """As `busiest_span`, with the window lengthened until it holds enough requests."""
-    first, end = busiest_span(traffic, window_s, work + 1e-9)
-    return (
-        (first, end) if end - first >= min(_FEWEST_IN_WINDOW, len(traffic)) else _busiest(traffic, 2 * window_s, work)
-    )
-
-
 class TrafficBench:
     """The traffic and the SLO that fleets are tried against. `work` is each request's weight on a fleet.
 
@@ -182,22 +101,20 @@ class TrafficBench:
         weights = [work, *(np.sign(work) * tokens for tokens in (traffic.input_tokens, traffic.output_tokens))]
         if traffic.curve:  # its hours may differ in kind, and those with long prompts are the hardest for TTFT
             weights.append(np.sign(work) * traffic.input_tokens**2)
-        self._spans = [_busiest(traffic, window_s, weight) for weight in weights]
+        self._spans = [busiest_window(traffic, window_s, weight) for weight in weights]
         windows_s = [(float(traffic.arrival_s[first]), float(traffic.arrival_s[end - 1])) for first, end in self._spans]
         self.busiest, (self.start_s, end_s) = traffic.part(*self._spans[0]), windows_s[0]
         self.sample = sample_of(self.busiest)
         # The window starts with the queues and caches that the time before left, and later arrivals still slow it.
         lead = np.searchsorted(traffic.arrival_s, self.start_s - window_s / 5)
         tail = np.searchsorted(traffic.arrival_s, end_s + window_s / 10, side="right")
-        self._whole = self._window = _Slice(traffic, windows_s)
+        self._whole = self._window = TrafficPart(traffic, windows_s)
         if traffic.steady:
-            wait_s = min(slo.ttft_s or math.inf, slo.deadline_s or math.inf)
-            response_s = max(slo.tpot_s or 0.0, _USUAL_TPOT_S) * float(traffic.output_tokens.mean())
-            self._window = _Slice(traffic, windows_s, max(_SETTLED_WAITS * wait_s, _SETTLED_RESPONSES * response_s))
+            self._window = TrafficPart(traffic, windows_s, settled_s(traffic, slo))
         elif tail - lead < len(traffic):
             zero_s = float(traffic.arrival_s[lead])
-            self._window = _Slice(traffic.part(int(lead), int(tail)), [(self.start_s - zero_s, end_s - zero_s)])
-        self._trials: dict[tuple[_Slice, FleetLayout, int, float, float], FleetTrial] = {}
+            self._window = TrafficPart(traffic.part(int(lead), int(tail)), [(self.start_s - zero_s, end_s - zero_s)])
+        self._trials: dict[tuple[TrafficPart, FleetLayout, int, float, float], FleetTrial] = {}
         self._verdicts: dict[tuple[FleetLayout, float], bool] = {}
         self._shares: dict[int, float] = {}
         self._confirmed: dict[FleetLayout, bool] = {}
@@ -205,27 +122,21 @@ class TrafficBench:
 
     def window(self, layout: FleetLayout, slowdown: float = 1.0, load: float = 1.0) -> FleetTrial:
         """The busiest window, at `load` times its requests a second or its clients."""
-        if load < _SCALED_LOAD or layout.prefill or layout.replicas == 1:
-            return self._try(self._window, _WINDOW_REQUESTS, layout, slowdown, load)
-        # So many replicas would each get too few requests to show a queue. Fewer get the same load each, for longer.
-        fewer = replace(layout, replicas=math.ceil(2 * layout.replicas / load))
+        fewer = under_load(layout, load)
         scale = layout.replicas / fewer.replicas
-        trial = self._try(self._window, _WINDOW_REQUESTS, fewer, slowdown, load / scale)
+        trial = self._try(self._window, WINDOW_REQUESTS, fewer, slowdown, load / scale)
         return replace(trial, scale=scale * trial.scale)
 
     def sketch(self, layout: FleetLayout) -> FleetTrial:
         """The busiest window on fewer of the replicas, for a point in a chart."""
-        return self._try(self._window, _SKETCH_REQUESTS, layout, 1.0, 1.0)
+        return self._try(self._window, SKETCH_REQUESTS, layout, 1.0, 1.0)
 
     def whole(self, layout: FleetLayout, slowdown: float = 1.0) -> FleetTrial:
-        most = _STEADY_REQUESTS if self.traffic.steady else _WHOLE_REQUESTS
-        if self.traffic.curve:  # its peaks have headroom, and its schedule tries them again on other arrivals
-            most = _WINDOW_REQUESTS * (1 if self.traffic.steady else 2)
-        return self._try(self._whole, most, layout, slowdown, 1.0)
+        return self._try(self._whole, whole_requests(self.traffic), layout, slowdown, 1.0)
 
     def alone(self, layout: FleetLayout) -> Served:
         """The busiest window's requests one at a time, at the cautious end. No fleet serves them faster."""
-        traffic = self.busiest.part(0, min(len(self.busiest), _WINDOW_REQUESTS // 2))
+        traffic = self.busiest.part(0, min(len(self.busiest), ALONE_REQUESTS))
         traffic = replace(traffic, arrival_s=np.zeros(len(traffic)), concurrency=1)
         replica = layout.candidate.replica  # with room for every prefix, as enough replicas have between them
         limits = replace(replica.limits, pool=replace(replica.limits.pool, capacity_tokens=1e12))
@@ -243,7 +154,7 @@ class TrafficBench:
         key = layout, slowdown or layout.cautious
         if key not in self._verdicts:
             try:
-                trial = self._try(self._window, _WINDOW_REQUESTS, *key, 1.0, impatient=True)
+                trial = self._try(self._window, WINDOW_REQUESTS, *key, 1.0, impatient=True)
                 self._verdicts[key] = trial.meets(self.slo)
             except TooManyMissesError:
                 self._verdicts[key] = False
@@ -287,13 +198,6 @@ class TrafficBench:
         slo = replace(self.slo, ttft_s=None, deadline_s=None) if layout.prefill else self.slo
         return bool(slo.accepted(self.alone(layout)).mean() >= slo.attainment)
 
-    def most_load(self, layout: FleetLayout) -> float:
-        """How far a cliff is looked for."""
-        if not self.traffic.concurrency:
-            return _LOAD_RANGE
-        simulated = max(min(len(self.traffic), _WINDOW_REQUESTS), len(self.traffic) / layout.replicas)
-        return max(_CLIFF_REQUESTS / simulated, 4.0)
-
     def holds(self, layout: FleetLayout) -> bool:
         """Whether the SLO is met at the cautious end, over all of the traffic and in its busiest window."""
         if layout not in self._confirmed:
@@ -303,7 +207,7 @@ class TrafficBench:
 
     def cliff(self, layout: FleetLayout, slowdown: float = 1.0, near: float = 1.0, slo: Slo | None = None) -> float:
         """The highest load that meets the SLO, as a multiple of the busiest window's: from 0 to `most_load`."""
-        slo, most = slo or self.slo, self.most_load(layout)
+        slo, most = slo or self.slo, most_load(self.traffic, layout)
 
         def point(log_load: float) -> tuple[float, float]:
             trial = self.window(layout, slowdown, math.exp(log_load))
@@ -315,7 +219,7 @@ class TrafficBench:
         last = point(math.log(min(near, most)))
         stride = math.copysign(min(_CLIFF_PRECISION / 2 + abs(last[1]) / 2, 0.3), -last[1] or 1.0)
         while ((found := point(min(last[0] + stride, math.log(most))))[1] <= 0) == (last[1] <= 0):
-            if not -math.log(_LOAD_RANGE) < found[0] < math.log(most) - 1e-9:
+            if not -math.log(LOAD_RANGE) < found[0] < math.log(most) - 1e-9:
                 return most if stride > 0 else 0.0
             last, stride = found, 2 * stride
         low, high = sorted((last, found))
@@ -328,29 +232,21 @@ class TrafficBench:
 
     def _try(
         self,
-        part: _Slice,
+        part: TrafficPart,
         most_requests: int,
         layout: FleetLayout,
         slowdown: float,
         load: float,
         impatient: bool = False,
     ) -> FleetTrial:
-        requests, some = len(part.traffic), layout.units
-        if by_turns := layout.routing == "round-robin":
-            some = layout.part(most_requests / requests)
-        elif layout.routing != "predictive" and not part.traffic.concurrency:
-            some = layout.part(max(most_requests / requests, _ROUTED_REPLICAS / layout.pools[0].replicas))
+        some = simulated_units(layout, part.traffic, most_requests)
         key = part, layout, some, slowdown, load
         if key in self._trials:
             return self._trials[key]
         if self.before_trial:
             self.before_trial()
-        # More users keep the window as long as it is. Playing it faster does the rest, which costs less to simulate.
-        affordable = _WINDOW_REQUESTS * layout.units / (requests * some)
-        copies: float = 2 ** max(min(round(math.log2(load)), math.floor(math.log2(affordable))), 0)
-        if part.traffic.concurrency:
-            copies = load
-        prepared, windows = part.load(some, layout.units, copies, by_turns)
+        copies = user_copies(part.traffic, some / layout.units, load)
+        prepared, windows = part.load(some, layout.units, copies, layout.routing == "round-robin")
         fleet, patience = self._fleet(layout, some), Patience(self.slo, windows[0]) if impatient else None
         served = simulate(fleet, prepared, slowdown=slowdown, pace=load / copies, patience=patience)
         traffic = prepared.traffic

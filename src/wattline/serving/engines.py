@@ -150,5 +150,14 @@ def graph_tokens(model: Model, card: Card, config: Configuration) -> int:
     return min(most, 2048) if "latent" in kinds else most
 
 
+def one_attention_kernel(model: Model, card: Card, config: Configuration) -> bool:
+    """Whether a step's decodes go through its prefills' kernel, as in vLLM's FlashAttention backend.
+
+    FlashInfer, which it takes on Blackwell, and its latent backends give each their own.
+    """
+    plain = all(attn.kind in ("attention", "linear") and not attn.top_k for attn in model.attention)
+    return config.engine == "vllm" and plain and card.architecture != "blackwell" and not is_amd(card)
+
+
 def is_amd(card: Card) -> bool:
     return (card.architecture or "").startswith("cdna")

@@ -19,14 +19,16 @@ from wattline.serving.calibration.vllm_runs import VllmResults
 from wattline.serving.configuration import Configuration
 from wattline.serving.cost.step import ForwardStep, Sequences, StepBatch
 from wattline.serving.cost.step_table import Typical
+from wattline.serving.kv_layout import start_up_bytes
 from wattline.serving.memory import divide_memory
 from wattline.serving.sim.build import build_replica
 from wattline.serving.sim.closed_loop import run_benchmark
 from wattline.workload.model import load_model
-from wattline.workload.steps import kv_bytes, weight_bytes
+from wattline.workload.steps import weight_bytes
 
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
-CALIBRATION, HELD_OUT = (VllmResults(BENCHMARKS / "vllm/results" / name) for name in ("calibration", "heldout-1"))
+CALIBRATION, *HELD_OUT = (VllmResults(folder) for folder in sorted(BENCHMARKS.glob("vllm/results/*")))
+SERVERS = {name: server for results in HELD_OUT for name, server in results.servers.items()}
 
 
 def mean_errors(runs):
@@ -40,7 +42,7 @@ def test_vllms_host_costs_are_those_that_its_timers_give():
 
 
 def test_our_vllm_runs_are_predicted_and_mostly_inside_their_intervals():
-    runs = CALIBRATION.runs() + HELD_OUT.runs()
+    runs = [run for results in (CALIBRATION, *HELD_OUT) for run in results.runs()]
     errors = run_errors("ours", (CheckedRun(run, coefficients()) for run in runs))
     logs = np.array([each.logs for each in errors])
     assert (np.abs(np.expm1(logs)).mean(axis=0) < [0.1, 0.2, 0.06, 0.08]).all()
@@ -53,12 +55,21 @@ def test_our_vllm_runs_are_predicted_and_mostly_inside_their_intervals():
 
 
 @pytest.mark.parametrize(
-    ("server", "logged"), [("Mistral-Small-24B-w4a16", 743_120), ("Qwen1.5-MoE-A2.7B-bf16", 551_472)]
+    ("server", "logged"),
+    [
+        ("Mistral-Small-24B-w4a16", 743_120),
+        ("Qwen1.5-MoE-A2.7B-bf16", 551_472),
+        ("ERNIE-4.5-21B-A3B-bf16", 1_584_704),
+        ("Gemma-3-27B-w4a16", 209_226),
+        ("Phi-4-fp8", 590_736),
+    ],
 )
 def test_the_cache_that_vllm_sized_itself_is_predicted(server, logged):
-    model, gpu, config, _ = HELD_OUT.servers[server]
+    model, gpu, config, _ = SERVERS[server]
     cache_bytes = divide_memory(model, passport_of(gpu).card, config).cache_bytes
-    assert cache_bytes / kv_bytes(model, 1) == pytest.approx(logged, rel=0.025)
+    assert config.max_length * cache_bytes / start_up_bytes(model, config, config.max_length) == pytest.approx(
+        logged, rel=0.025
+    )
 
 
 def test_fp8_gemms_pay_for_the_rows_that_their_last_tiles_lack():
@@ -71,6 +82,19 @@ def test_fp8_gemms_pay_for_the_rows_that_their_last_tiles_lack():
 
     assert ratio("Qwen2.5-7B-fp8") == pytest.approx(35.7 / 26.3, rel=0.15)
     assert ratio("Qwen3-8B-bf16") < 1.08
+
+
+def test_decodes_take_longer_over_their_context_beside_a_prefill():
+    """A regression on 788 of Phi-4's prefill steps in vLLM gives a factor of 1.4."""
+    model, gpu, config, _ = SERVERS["Phi-4-fp8"]
+
+    def factor(gpu, config):
+        seconds = build_replica(model, passport_of(gpu).card, config, Typical(1000, 1100)).seconds
+        more_s = seconds.mixed(72, 2e5, 72, 800, 0) - seconds.mixed(72, 1e5, 72, 800, 0)
+        return more_s / (1e5 * seconds.context[72])
+
+    assert factor(gpu, config) == pytest.approx(1.4, abs=0.15)
+    assert [factor("b200", config), factor(gpu, replace(config, engine="trtllm"))] == pytest.approx([1, 1])
 
 
 def test_prefills_between_lulls_take_more_energy_than_at_the_power_limit():

@@ -40,6 +40,7 @@ def random_cost(random, sequences):
         (random.uniform(0, 0.01) / np.maximum(counts, 1) ** 0.2).tolist(),
         (0.02 * rows**1.1).tolist(),
         *random.uniform(0, [0.01, 0.001, 0.5]).tolist(),
+        mixed_context=random.uniform(1, 2),
     )
 
 

@@ -4,9 +4,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from wattline.core.quantities import format_duration
+from wattline.planning.layout import FleetLayout
 from wattline.planning.question import PlanQuestion
 from wattline.planning.schedule.record import Autoscaling, ScheduleStep
-from wattline.planning.trials import FleetLayout, TrafficBench
+from wattline.planning.trials import TrafficBench
 from wattline.workload.traffic import Traffic, TrafficCurve
 from wattline.workload.traffic_synthetic import synthetic_traffic
 

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from wattline.planning.layout import FleetLayout
 from wattline.planning.schedule.capacity import bucket_work
-from wattline.planning.trials import FleetLayout, FleetTrial, TrafficBench
+from wattline.planning.trials import FleetTrial, TrafficBench
 from wattline.serving.sim.simulate import Fleet, Pool, PreparedTraffic, simulate
 from wattline.workload.traffic import Floats, TrafficCurve
 

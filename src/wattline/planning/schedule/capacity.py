@@ -12,8 +12,9 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from wattline.planning.layout import FleetLayout
 from wattline.planning.question import PlanQuestion
-from wattline.planning.trials import FleetLayout, TrafficBench, fewest
+from wattline.planning.trials import TrafficBench, fewest
 from wattline.workload.traffic import Floats, Traffic, TrafficCurve
 from wattline.workload.traffic_draw import draw, steady
 from wattline.workload.traffic_peaks import EVEN, peaks, window_traffic

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from wattline.core.errors import UserError
 from wattline.core.quantities import format_duration
+from wattline.planning.layout import FleetLayout
 from wattline.planning.question import PlanQuestion
 from wattline.planning.schedule.autoscaling import thresholds
 from wattline.planning.schedule.averages import accepted_token_share, gpu_power_w, mean_power_w, relative_loads
@@ -15,7 +16,7 @@ from wattline.planning.schedule.bills import Meter, bills, tariff_of
 from wattline.planning.schedule.break_even import break_even
 from wattline.planning.schedule.capacity import Needs, StepSizer, resized, size_of
 from wattline.planning.schedule.record import Bill, BreakEven, Schedule, ScheduleStep
-from wattline.planning.trials import FleetLayout, FleetTrial, TrafficBench
+from wattline.planning.trials import FleetTrial, TrafficBench
 from wattline.serving.prices import HOURS_A_MONTH
 from wattline.workload.traffic import Counts, Floats, TrafficCurve
 

@@ -11,7 +11,7 @@ from wattline.workload.ops import Op, Size
 
 # Launches behind one operator outside a CUDA graph, as vLLM's profiles and timers show them; any other takes one.
 _LAUNCHES = {"experts": 6, "prefill": 3, "latent": 6, "linear": 14}
-_SHARED_EXPERTS = 14  # more for a layer that has them: they run uncompiled, inside the routed experts' operator
+_SHARED_EXPERTS = 18  # more for a layer that has them: they run uncompiled, inside the routed experts' operator
 _EXCHANGE = 3  # between data-parallel ranks: the routes, the tokens and the results
 _ATTENTION = ("prefill", "latent", "linear")  # that piecewise graphs leave out, as their shapes vary
 _GRAPH_NODE = 0.04  # of a launch, what a kernel costs the host when it is replayed in a graph

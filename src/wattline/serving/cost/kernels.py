@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from wattline.physics.card import Card
 from wattline.physics.demand import Demand, demand
+from wattline.physics.run import OperatingChoice, run
 from wattline.workload.ops import Attention, Elementwise, Kernel, Matmul, Op, Size
 
 _BLOCK_QUERIES = 128  # queries that one block of an attention kernel takes
@@ -60,6 +61,14 @@ def kernel_demand(card: Card, op: Op, fit: KernelFit, gap_us: float = 0.0) -> De
         memory_j=plain.memory_j + passed * card.energy.dram_pj_per_byte * 1e-12,
         overlap=max(fit.overlap * card.kernels.overlap, 1.0) - card.kernels.overlap,
     )
+
+
+def in_prefill_tiles(card: Card, head_dim: float, clock_mhz: float) -> float:
+    """How many times longer decode attention takes over its keys where each sequence gets a whole block of queries."""
+    op = Attention(1024.0, 1.0, 8192.0, 1, 1, head_dim, 4 * head_dim, packed=True)
+    both = replace(op, queries=np.array([1.0, _BLOCK_QUERIES]), causal=False)
+    packed, padded = run(card, [both], OperatingChoice(clock_mhz=clock_mhz)).burst_ms
+    return float(padded / packed)
 
 
 def with_own_gemms(

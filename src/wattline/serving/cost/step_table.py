@@ -5,8 +5,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from wattline.physics.demand import joined
-from wattline.serving.cost.kernels import CLUSTER_ROWS
+from wattline.serving.cost.kernels import CLUSTER_ROWS, in_prefill_tiles
 from wattline.serving.cost.step import Floats, ForwardStep, Sequences, StepBatch
+from wattline.serving.engines import one_attention_kernel
 from wattline.workload.ops import Size
 
 # Tokens in a step, or sequences in it. The large ones fill a GEMM's tiles.
@@ -52,6 +53,14 @@ class StepTable(Struct, frozen=True):
         )
 
 
+class PrefillTraits(Struct, frozen=True):
+    """What a long prefill step does to a GPU."""
+
+    held_w: float  # above idle, once the clock has settled
+    boost: float  # the share more joules that it takes at the top clock
+    mixed_context: float  # times as long as in a decode step, that its decodes take over their context
+
+
 def at(table: Floats, sizes: Floats) -> Floats:
     """Interpolate over `SIZES`. Beyond them the last slope goes on."""
     slope = (table[-1] - table[-2]) / (SIZES[-1] - SIZES[-2])
@@ -93,11 +102,14 @@ def gpu_tables(step: ForwardStep, typical: Typical, queries: int = 1) -> tuple[S
     return table(*(each.time_ms for each in outcomes)), table(*joules)
 
 
-def power_room(step: ForwardStep) -> tuple[float, float]:
-    """One GPU's watts above idle in a long prefill, and the share more joules that it takes at the top clock."""
+def prefill_traits(step: ForwardStep) -> PrefillTraits:
     outcome, idle_w = step.run(StepBatch(SIZES[_PROBED], 1.0)), step.card.energy.ready_w
     held_w = max(float(outcome.power_w) - idle_w, 1e-3)
-    return held_w, max(float((outcome.burst_power_w - idle_w) * outcome.burst_ms / (held_w * outcome.time_ms)) - 1, 0.0)
+    boost = max(float((outcome.burst_power_w - idle_w) * outcome.burst_ms / (held_w * outcome.time_ms)) - 1, 0.0)
+    if not one_attention_kernel(step.model, step.card, step.config):
+        return PrefillTraits(held_w, boost, 1.0)
+    clock_mhz = min(max(float(outcome.clock_mhz), step.card.min_clock_mhz), step.card.max_clock_mhz)
+    return PrefillTraits(held_w, boost, in_prefill_tiles(step.card, step.model.head_dim, clock_mhz))
 
 
 def shared_prefill(step: ForwardStep, table: StepTable) -> float:

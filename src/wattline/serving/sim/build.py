@@ -14,11 +14,12 @@ from wattline.serving.cost.host import Launches
 from wattline.serving.cost.step import EngineCosts, Floats, ForwardStep
 from wattline.serving.cost.step_table import (
     SIZES,
+    PrefillTraits,
     StepTable,
     Typical,
     at,
     gpu_tables,
-    power_room,
+    prefill_traits,
     shared_prefill,
     with_host,
 )
@@ -40,8 +41,7 @@ class GpuCosts(NamedTuple):
     joules: StepTable
     shared_prefill: float
     launches: Launches
-    held_w: float
-    boost: float
+    prefill: PrefillTraits
 
 
 def typical_lengths(traffic: Traffic, max_length: int) -> Typical:
@@ -74,7 +74,7 @@ def build_replica(
     policy, host, speculation = policy_of(config.engine, config.engine_version), step.costs.host, config.speculation
     known, key = {} if known is None else known, replace(config, max_sequences=1, max_length=1, memory_fraction=None)
     key = replace(key, graph_tokens=None)
-    gpu_ms, joules, shared, launches, held_w, boost = known[key] = known.get(key) or _gpu_costs(step, typical)
+    gpu_ms, joules, shared, launches, prefill = known[key] = known.get(key) or _gpu_costs(step, typical)
     # A graph runs while it is being launched, so even a host that waits for each step hides that part.
     ms = with_host(gpu_ms, host.step_time_ms(SIZES, launches.full * policy.overlaps), typical, policy.overlaps)
     pool = kv_pool(model, config, cache_bytes, typical.context_tokens)
@@ -100,8 +100,8 @@ def build_replica(
             tokens_per_step=speculation.tokens_per_step if speculation else 1.0,
             keeps=policy.keeps if config.prefix_cache else None,
         ),
-        seconds=_listed(ms, pace_s, together, rows, 1.0, context_share),
-        joules=_listed(joules, config.stage_gpus, sequences / microbatches / dp, rows, microbatches, 1 / dp),
+        seconds=_listed(ms, pace_s, together, rows, 1.0, context_share, prefill),
+        joules=_listed(joules, config.stage_gpus, sequences / microbatches / dp, rows, microbatches, 1 / dp, prefill),
         max_length=max(min(config.max_length, math.floor(pool.longest_sequence)), 0),
         gpus=config.gpus,
         idle_w=card.energy.ready_w,
@@ -129,8 +129,8 @@ def build_replica(
         ranks=dp,
         shared_prefill=shared,
         prefill_wait_steps=config.prefill_wait_steps,
-        held_w=config.gpus * held_w,
-        boost=boost,
+        held_w=config.gpus * prefill.held_w,
+        boost=prefill.boost,
     )
 
 
@@ -181,7 +181,7 @@ def _gpu_costs(step: ForwardStep, typical: Typical) -> GpuCosts:
         drafting = replace(step, model=drafter, config=drafting_config(drafter, config))
         draft_ms, draft_joules = gpu_tables(drafting, typical)
         ms, joules = ms.plus_draft(draft_ms, speculation.tokens), joules.plus_draft(draft_joules, speculation.tokens)
-    return GpuCosts(ms, joules, shared, step.launches(), *power_room(step))
+    return GpuCosts(ms, joules, shared, step.launches(), prefill_traits(step))
 
 
 def _ranked(sequences: Floats, dp: int, typical: Typical) -> tuple[Floats, Floats]:
@@ -196,7 +196,13 @@ def _ranked(sequences: Floats, dp: int, typical: Typical) -> tuple[Floats, Float
 
 
 def _listed(
-    table: StepTable, unit: float, sequences: Floats, rows: Floats, steps: Floats | float, context: Floats | float
+    table: StepTable,
+    unit: float,
+    sequences: Floats,
+    rows: Floats,
+    steps: Floats | float,
+    context: Floats | float,
+    prefill: PrefillTraits,
 ) -> StepCost:
     sequences = np.maximum(sequences, 1.0)
     return StepCost(
@@ -207,4 +213,5 @@ def _listed(
         prompt_pair=unit * table.prompt_pair,
         prompt_step=unit * table.prompt_step,
         empty_row=unit * table.empty_row,
+        mixed_context=prefill.mixed_context,
     )

@@ -20,6 +20,7 @@ class StepCost(Struct, frozen=True):
     prompt_pair: float  # and for each earlier token that it sees
     prompt_step: float = 0.0  # more for a prefill step
     empty_row: float = 0.0  # and for each row that its GEMMs' last tiles lack
+    mixed_context: float = 1.0  # times `context`, in a prefill step
 
     def decoding(self, sequences: int, context: float) -> float:
         """A step that decodes `sequences`, which each hold `context` tokens."""
@@ -27,7 +28,7 @@ class StepCost(Struct, frozen=True):
 
     def mixed(self, sequences: int, context: float, rows: float, prompt: float, pairs: float) -> float:
         """A step that decodes `sequences`, which take `rows` of the matmuls, along with `prompt` tokens."""
-        base = self.decode[sequences] + self.context[sequences] * context
+        base = self.decode[sequences] + self.mixed_context * self.context[sequences] * context
         weights = self.tokens[total := floor(rows + prompt)] - self.tokens[floor(rows)]
         if total > RAGGED_FROM:
             weights += self.empty_row * (-total % CLUSTER_ROWS)
