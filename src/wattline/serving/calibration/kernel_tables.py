@@ -103,13 +103,12 @@ class KernelTables:
             "share": np.array([uneven[shape] / even[shape] for shape in shapes]),
         }
 
-    def ragged(self) -> Iterator[tuple[Kernel, Size]]:
+    def ragged(self) -> Iterator[tuple[Kernel, list[float]]]:
         """Values of `KernelFit.ragged`, from each pair of GEMMs of whole clusters and of one row more."""
         for op, rows in self._gemm_tables():
             ms = dict(zip(zip(rows["m"], rows["n"], rows["k"], strict=True), rows["latency"], strict=True))
             whole = [(m, n, k) for m, n, k in ms if m >= RAGGED_FROM and not m % CLUSTER_ROWS and (m + 1, n, k) in ms]
-            more = [m * (ms[m + 1, n, k] / ms[m, n, k] - 1) for m, n, k in whole]
-            yield op(rows).kernel, np.array(more) / CLUSTER_ROWS
+            yield op(rows).kernel, [m * (ms[m + 1, n, k] / ms[m, n, k] - 1) / CLUSTER_ROWS for m, n, k in whole]
 
     def _gemm_tables(self) -> Iterator[tuple[Callable[[Columns], Matmul], Columns]]:
         """Each type's usual shapes, and what makes operations of them."""

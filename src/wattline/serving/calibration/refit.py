@@ -70,7 +70,8 @@ class CheckedRun(NamedTuple):
 def fit_operators(sources: Sources) -> tuple[Coefficients, list[KernelError]]:
     """All that comes from timings of one thing at a time: the kernels, the collectives and vLLM's host."""
     timed: dict[tuple[str, str, Kernel], list[KernelTimings]] = defaultdict(list)
-    links, ragged = defaultdict(list), defaultdict(list)
+    ragged: dict[tuple[str, str, Kernel], list[float]] = defaultdict(list)
+    links = defaultdict(list)
     for gpu, product in kernel_tables.GPUS.items():
         card = passport_of(product).card
         for engine in kernel_tables.ENGINES:
@@ -78,7 +79,7 @@ def fit_operators(sources: Sources) -> tuple[Coefficients, list[KernelError]]:
             for timings in tables.kernels():
                 timed[card.architecture or "hopper", engine, timings.kernel].append(timings)
             for kernel, values in tables.ragged():
-                ragged[card.architecture or "hopper", engine, kernel] += [*np.ravel(values)]
+                ragged[card.architecture or "hopper", engine, kernel] += values
             if rows := tables.all_reduces():
                 links[link_kind(card), engine].append((card.peer_link, rows))
     vllm = VllmResults(sources.benchmarks / "vllm/results/calibration")
