@@ -1,6 +1,7 @@
 """The CUDA sources compile without a GPU, so a slip in them shows in CI."""
 
 import importlib.util
+from unittest import mock
 
 import pytest
 import torch
@@ -14,26 +15,47 @@ def hopper(monkeypatch, tmp_path):
     if not importlib.util.find_spec("nvidia"):
         pytest.skip("needs nvidia-cuda-nvrtc")
     monkeypatch.setenv("WATTLINE_CACHE", str(tmp_path))
-    return importlib.import_module("wattline.kernels.hopper")
+    hopper = importlib.import_module("wattline.kernels.hopper")
+    hopper.matmul_code.cache_clear()
+    return hopper
 
 
-SMALL_TILE, LARGE_TILE = Variant(16, 128, split=4), Variant(256, 128, share=2, slots=2)
-CASES = [("w8a8", LARGE_TILE), ("fp8", SMALL_TILE), ("w4a16", SMALL_TILE), ("w16a16", SMALL_TILE)]
+SMALL_TILE, LARGE_TILE = Variant(16, 128, split=4), Variant(192, 128, share=2, slots=2)
+CASES = [("w8a8", 0, LARGE_TILE), ("fp8", 4, SMALL_TILE), ("fp8_block", 4, LARGE_TILE), ("w4a16", 0, SMALL_TILE)]
 
 
-@pytest.mark.parametrize(("scheme", "variant"), CASES)
-def test_the_matmul_compiles(hopper, scheme, variant):
-    problem = GemmProblem(scheme, 300, 512, 512, group_size=32, zeros=scheme == "w8a8")
+@pytest.mark.parametrize(("scheme", "experts", "variant"), [*CASES, ("w16a16", 0, SMALL_TILE)])
+def test_the_matmul_compiles(hopper, scheme, experts, variant):
+    problem = GemmProblem(scheme, 300, 512, 512, group_size=32, zeros=scheme == "w8a8", experts=experts)
     assert hopper.matmul_code(problem, variant, torch.bfloat16).startswith(b"\x7fELF")
 
 
+def test_the_experts_other_kernels_compile(hopper):
+    from wattline.kernels import grouped
+
+    assert grouped.route_code()[:4] == grouped.combine_code(6, torch.float16)[:4] == b"\x7fELF"
+
+
 def test_compiled_code_is_kept_by_its_options(hopper, tmp_path):
-    asymmetric, fp8 = (True, False, False, False, True), (False, True, False, True, False)
-    codes = [hopper.quantize_code(modes, 2, torch.float16) for modes in (asymmetric, fp8, asymmetric)]
+    from wattline.kernels.inputs import Modes, inputs_code
+
+    asymmetric = Modes(quantized=True, int8=True, symmetric=False, zeros=True, norm=True, residual=True)
+    blocks = Modes(quantized=True, blocks=True, swiglu=True)
+    codes = [inputs_code(modes, 2, torch.float16) for modes in (asymmetric, blocks, asymmetric)]
     assert codes[0] == codes[2] != codes[1]
     assert len(list(tmp_path.rglob("*.cubin"))) == 2
 
 
 def test_a_cache_that_cannot_be_written_is_no_obstacle(hopper, tmp_path):
+    from wattline.kernels.inputs import Modes, inputs_code
+
     (tmp_path / "kernels").write_text("a file where the folder would be")
-    assert hopper.quantize_code((True, True, True, False, False), 2, torch.float16).startswith(b"\x7fELF")
+    assert inputs_code(Modes(gather=True), 2, torch.float16).startswith(b"\x7fELF")
+
+
+def test_what_is_compiled_ahead_is_loaded_too(hopper, monkeypatch):
+    for name in ("CudaKernel", "bind_context"):
+        monkeypatch.setattr(hopper.driver, name, mock.Mock())
+    monkeypatch.setattr(hopper, "card", lambda device: ("NVIDIA H200", 132))
+    hopper.compile_ahead([GemmProblem("fp8", m, 512, 512) for m in (1, 2)], torch.bfloat16, -1)
+    hopper.driver.CudaKernel.assert_called_once()

@@ -47,6 +47,8 @@ class Backend(NamedTuple):
         return torch.randn(m, k, device=self.device).to(dtype)
 
     def weight(self, n, k, scheme, **options):
+        if scheme == "fp8_block":
+            return self.weight(n, k, "fp8", per="block")
         return quantize_weight((torch.randn(n, k, device=self.device) / math.sqrt(k)).half(), scheme, **options)
 
 
@@ -93,10 +95,10 @@ def options_for(scheme, interpreted):
     return st.tuples(st.fixed_dictionaries({"symmetric": symmetric, "per": per}), dynamic | static)
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1), (5, 130, 300), (70, 200, 256)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 1, 1), (5, 130, 300), (70, 200, 256), (301, 77, 1001)][: 3 if INTERPRETED else 4]
+)
 def test_block_fp8_of_any_shape(backend, m, n, k):
-    if backend.name == "hopper":
-        pytest.skip("Hopper runs the portable kernel for it")
     x = backend.tokens(m, k, "fp8")
     x[:, ::128] = 448 / 64
     x = x * 2 ** (torch.arange(k, device=x.device) // 128)
@@ -178,8 +180,8 @@ def test_results_past_two_to_the_31(backend, scheme):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["hopper"], indirect=True)
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize(("m", "n"), [(13, 4100), (250, 4100), (2100, 4100)])
+@pytest.mark.parametrize("scheme", [*SCHEMES, "fp8_block"])
+@pytest.mark.parametrize(("m", "n"), [(13, 4100), (60, 4100), (250, 4100), (2100, 4100)])
 def test_each_variant_is_right_and_repeats_itself(backend, scheme, m, n):
     from wattline.kernels import hopper
     from wattline.kernels.search import candidates

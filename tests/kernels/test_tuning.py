@@ -10,7 +10,7 @@ from wattline.core.errors import UserError
 from wattline.kernels import table, tuning
 from wattline.kernels.rates import rates_of
 from wattline.kernels.schemes import SCHEMES
-from wattline.kernels.search import candidates, default_variant
+from wattline.kernels.search import candidates, default_variant, expert_variants
 from wattline.kernels.variants import SHARED_BYTES, GemmProblem, Variant, layout
 from wattline.report.tune import show_tuning
 
@@ -97,13 +97,27 @@ SIZES = st.integers(1, 300) | st.integers(1, 200_000)
 
 
 @given(
-    st.sampled_from(SCHEMES), SIZES, SIZES, SIZES, st.sampled_from([32, 64, 128]), st.booleans(), st.integers(8, 144)
+    st.sampled_from([*SCHEMES, "fp8_block", "w16a16"]),
+    SIZES,
+    SIZES,
+    SIZES,
+    st.sampled_from([32, 64, 128]),
+    st.booleans(),
+    st.integers(8, 144),
 )
 def test_every_gemm_has_a_variant_that_fits(scheme, m, n, k, group_size, zeros, sms):
     problem = GemmProblem(scheme, m, n, k, group_size, zeros and scheme == "w8a8")
     variants = candidates(problem, sms)
     assert default_variant(problem, sms) in variants
     assert all(layout(problem, variant).total_bytes <= SHARED_BYTES for variant in variants)
+
+
+@given(st.sampled_from([*SCHEMES, "fp8_block"]), SIZES, SIZES, SIZES, st.integers(1, 1024), st.integers(8, 144))
+def test_every_layer_of_experts_has_two_variants_that_share_a_table(scheme, pairs, width, inner, experts, sms):
+    problems = [GemmProblem(scheme, pairs, n, k, experts=experts) for n, k in ((2 * inner, width), (width, inner))]
+    first, second = expert_variants(*problems, sms)
+    assert first.tokens == second.tokens
+    assert all(layout(*each).total_bytes <= SHARED_BYTES for each in zip(problems, (first, second), strict=True))
 
 
 def test_what_is_tuned():

@@ -74,3 +74,9 @@ def test_four_bits_and_a_word_a_group_are_stored():
 def test_malformed_weights_are_refused(parts, message):
     with pytest.raises(UserError, match=message):
         pack(QuantizedWeight(*parts))
+
+
+def test_block_fp8_whose_scales_differ_within_a_block_is_refused():
+    weight = quantize_weight(torch.randn(128, 128), "fp8", per="block")
+    with pytest.raises(UserError, match="each 64 channels share their scales"):
+        pack(QuantizedWeight("fp8", weight.values, weight.scales * torch.arange(1, 129)[:, None], None, 128))

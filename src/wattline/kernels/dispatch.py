@@ -12,32 +12,40 @@ from wattline.core.extras import require
 from wattline.kernels import reference
 from wattline.kernels.packing import Packed, unpack
 from wattline.kernels.records import Activations
-from wattline.kernels.schemes import Scheme, parse_scheme
+from wattline.kernels.schemes import Scheme
 
 HOPPER = (9, 0)
+HALVES = (torch.float16, torch.bfloat16)
+# A bias, the fields of `Packed`, and those of `Activations`. `custom_op` would infer it, and costs more at each call.
+LAYER_SCHEMA = (
+    "Tensor? bias, str scheme, int n, int k, int group_size, bool symmetric, Tensor blocks, Tensor channels, "
+    "bool x_symmetric, bool x_per_tensor, float? x_scale, int x_zero"
+)
+torch.library.define("wattline::matmul", f"(Tensor x, {LAYER_SCHEMA}) -> Tensor")
 
 
-def matmul(x: Tensor, weight: Packed, activations: Activations, bias: Tensor | None) -> Tensor:
-    """`x[m, k] @ weight.T + bias`."""
+def matmul(x: Tensor, weight: Packed, activations: Activations, bias: Tensor | None, chained: bool = False) -> Tensor:
+    """`x[m, k] @ weight.T + bias`. For `chained`, see `hopper.matmul`."""
     differentiated = x.requires_grad and torch.is_grad_enabled()
     if not (differentiated or torch.compiler.is_compiling()):  # an operator's dispatch costs more than a small GEMM
-        return _run(x, weight, activations, bias)
+        return run(x, weight, activations, bias, chained)
     spec = activations.symmetric, activations.per == "tensor", activations.scale, activations.zero
-    out: Tensor = _operator(x, bias, *weight, *spec)
+    out: Tensor = torch.ops.wattline.matmul(x, bias, *weight, *spec)
     return out
 
 
-@torch.library.custom_op("wattline::matmul", mutates_args=())
-def _operator(
-    x: Tensor, bias: Tensor | None,
-    scheme: str, n: int, k: int, group_size: int, symmetric: bool, blocks: Tensor, channels: Tensor,
-    x_symmetric: bool, x_per_tensor: bool, x_scale: float | None, x_zero: int,
-) -> Tensor:  # fmt: skip
-    weight = Packed(parse_scheme(scheme), n, k, group_size, symmetric, blocks, channels)
-    return _run(x, weight, Activations(x_symmetric, "tensor" if x_per_tensor else "token", x_scale, x_zero), bias)
+def layer_of(*arguments: Any) -> tuple[Packed, Activations]:
+    """From an operator's arguments after the bias."""
+    *weight, symmetric, per_tensor, scale, zero = arguments
+    return Packed._make(weight), Activations(symmetric, "tensor" if per_tensor else "token", scale, zero)
 
 
-@_operator.register_fake
+@torch.library.impl("wattline::matmul", "default")
+def _operator(x: Tensor, bias: Tensor | None, *layer: Any) -> Tensor:
+    return run(x, *layer_of(*layer), bias)
+
+
+@torch.library.register_fake("wattline::matmul")  # type: ignore[untyped-decorator]
 def _result_like(x: Tensor, bias: Tensor | None, scheme: str, n: int, *rest: object) -> Tensor:
     return x.new_empty(x.shape[0], n)
 
@@ -53,10 +61,10 @@ def _input_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return gradient @ weight, *[None] * (ctx.inputs - 1)
 
 
-_operator.register_autograd(_input_gradient, setup_context=_keep_weight)
+torch.library.register_autograd("wattline::matmul", _input_gradient, setup_context=_keep_weight)
 
 
-def _run(x: Tensor, weight: Packed, activations: Activations, bias: Tensor | None) -> Tensor:
+def run(x: Tensor, weight: Packed, activations: Activations, bias: Tensor | None, chained: bool = False) -> Tensor:
     if x.device != weight.blocks.device or (bias is not None and bias.device != x.device):
         raise UserError(f"the input is on {x.device} and the layer on {weight.blocks.device}; move one with .to()")
     if not x.shape[0]:
@@ -66,22 +74,22 @@ def _run(x: Tensor, weight: Packed, activations: Activations, bias: Tensor | Non
             return reference.linear(x, unpack(weight), activations, bias)
     if not x.is_cuda or torch.version.hip:
         raise UserError(f"the quantized kernels run on NVIDIA GPUs and on the CPU, not on this {x.device.type} device")
-    if x.dtype not in (torch.float16, torch.bfloat16):
-        return _run(x.bfloat16(), weight, activations, bias).to(x.dtype)
+    if x.dtype not in HALVES:
+        return run(x.bfloat16(), weight, activations, bias).to(x.dtype)
     if bias is not None:
         bias = bias.to(x.dtype).contiguous()
     with torch.cuda.device(x.device.index):
-        if _is_hopper(x.device.index, weight.scheme) and not (weight.scheme == "fp8" and weight.group_size):
+        if is_hopper(x.device.index, weight.scheme):
             from wattline.kernels import hopper
 
-            return hopper.matmul(x, weight, activations, bias)
+            return hopper.matmul(x, weight, activations, bias, chained=chained)
         from wattline.kernels import portable
 
         return portable.matmul(x, weight, activations, bias)
 
 
 @functools.cache
-def _is_hopper(device: int, scheme: Scheme) -> bool:
+def is_hopper(device: int, scheme: Scheme) -> bool:
     card = torch.cuda.get_device_properties(device)
     check_card(card.name, (card.major, card.minor), scheme)
     return (card.major, card.minor) == HOPPER

@@ -26,6 +26,10 @@ def bind_context(device: int) -> None:
     _checked(cu.cuCtxSetCurrent(_primary_context(device)))
 
 
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 def prefer_shared_memory(function: int) -> None:
     """Kernels can share an SM only if they agree on how much of its L1 is shared memory."""
     carveout = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT

@@ -1,4 +1,4 @@
-"""Runs the CUDA kernels on an H100 or H200."""
+"""Runs the CUDA GEMM on an H100 or H200."""
 
 import functools
 import math
@@ -11,59 +11,97 @@ import torch
 from torch import Tensor
 
 from wattline.kernels import driver, nvrtc
+from wattline.kernels.inputs import EarlyWeights, Rows, aligned, prepare
 from wattline.kernels.packing import Packed
-from wattline.kernels.records import Activations
+from wattline.kernels.records import Activations, Norm
 from wattline.kernels.table import choose
 from wattline.kernels.variants import MEMORY_BYTES_A_CLOCK, GemmProblem, SharedMemoryLayout, Variant, layout
 
-# The `Arguments` of cuda/matmul.cu and cuda/quantize.cu.
-_MATMUL_ARGUMENTS = struct.Struct("128s128s5Q6i")
-_QUANTIZE_ARGUMENTS = struct.Struct("5Qq2ifi")
+_ARGUMENTS = struct.Struct("128s128s6Q7i52x")  # of cuda/matmul.cu
+_MOST_STREAMING_TOKENS = 128  # with more, memory is not the limit
+STORED_ROWS = 32  # of a box in which staged results leave
 
 
 def matmul(
-    x: Tensor, weight: Packed, activations: Activations, bias: Tensor | None, variant: Variant | None = None
+    x: Tensor,
+    weight: Packed,
+    activations: Activations,
+    bias: Tensor | None,
+    variant: Variant | None = None,
+    chained: bool = False,
 ) -> Tensor:
-    """`x` and `bias` are 16-bit and on the current device. Without `variant`, the tables choose."""
-    problem, x, tokens = problem_of(len(x), weight, activations), _aligned(x), None
+    """`x` and `bias` are 16-bit and on the current device. Without `variant`, the tables choose.
+
+    It is `chained` if the kernel before lets it start early. Its weights then stream in with no help.
+    """
+    problem = problem_of(x.shape[0], weight, activations)
     driver.bind_context(x.device.index)
-    if problem.scheme != "w4a16":
-        x, tokens = _quantized(x, problem, activations)
-    return _launch_gemm(problem, variant, x, weight.blocks, weight.channels, bias, tokens)
+    variant = variant or choose(problem, *card(x.device.index))
+    early = None if chained or problem.m > _MOST_STREAMING_TOKENS else EarlyWeights(weight.blocks, variant.split)
+    rows = prepare(x, problem, activations, early=early)
+    return launch(problem, variant, rows, weight.blocks, weight.channels, bias)
+
+
+def fused_matmul(
+    x: Tensor, norm: Norm | None, weight: Packed, activations: Activations, bias: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """After an RMSNorm of `x`, or without `norm` its SwiGLU. Also gives the sum of `x` and the norm's residual."""
+    problem = problem_of(x.shape[0], weight, activations)
+    driver.bind_context(x.device.index)
+    rows = prepare(x, problem, activations, norm, swiglu=norm is None)
+    return launch(problem, None, rows, weight.blocks, weight.channels, bias), rows.summed
 
 
 def dense_matmul(x: Tensor, blocks: Tensor, n: int, bias: Tensor | None, variant: Variant | None = None) -> Tensor:
     """With `pack_bytes` of a weight `[n, k]` in the type of `x`. Unlike cuBLAS, it streams the weight in early."""
     driver.bind_context(x.device.index)
-    return _launch_gemm(GemmProblem("w16a16", len(x), n, x.shape[1]), variant, _aligned(x), blocks, None, bias, None)
+    return launch(GemmProblem("w16a16", len(x), n, x.shape[1]), variant, Rows(aligned(x)), blocks, None, bias)
 
 
 def problem_of(m: int, weight: Packed, activations: Activations) -> GemmProblem:
     zeros = weight.scheme == "w8a8" and not (weight.symmetric and activations.symmetric)
-    return GemmProblem(weight.scheme, m, weight.n, weight.k, weight.stored_group, zeros)
+    return GemmProblem(weight.operands, m, weight.n, weight.k, weight.stored_group, zeros)
 
 
 def compile_ahead(problems: Iterable[GemmProblem], dtype: torch.dtype, device: int) -> None:
-    """Compile what these GEMMs need on all cores, so that no first call waits for it."""
-    compile_variants(((problem, choose(problem, *card(device))) for problem in problems), dtype)
+    """Compile and load what these GEMMs need, so that no first call waits for it."""
+    load_variants([(problem, choose(problem, *card(device))) for problem in problems], dtype, device)
+
+
+def load_variants(wanted: list[tuple[GemmProblem, Variant]], dtype: torch.dtype, device: int) -> None:
+    """Loading a kernel waits for all that the GPU has queued, which in a server is a whole step."""
+    compile_variants(wanted, dtype)
+    with torch.cuda.device(device):
+        driver.bind_context(device)
+        for problem, variant in wanted:
+            _plan(problem, variant, dtype, device)
 
 
 def compile_variants(wanted: Iterable[tuple[GemmProblem, Variant]], dtype: torch.dtype) -> None:
-    distinct = {(p.scheme, p.group_size, p.zeros, variant): p for p, variant in wanted}
+    distinct = {(p.scheme, p.group_size, p.zeros, bool(p.experts), variant): p for p, variant in wanted}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda key: matmul_code(distinct[key], key[-1], dtype), distinct))
+        list(pool.map(lambda key: _code(distinct[key], key[-1], dtype), distinct))
 
 
-def _launch_gemm(problem: GemmProblem, variant: Variant | None, x: Tensor, *operands: Tensor | None) -> Tensor:
-    """`operands` are the weight's blocks and channels, the bias, and the tokens' scales."""
-    m, n, device = problem.m, problem.n, x.device.index
-    variant = variant or choose(problem, *card(device))
-    kernel, blocks, sizes = _plan(problem, variant, x.dtype, device)
-    pitch = n + -n % 8
+def launch(
+    problem: GemmProblem,
+    variant: Variant | None,
+    rows: Rows,
+    blocks: Tensor,
+    channels: Tensor | None,
+    bias: Tensor | None,
+    table: Tensor | None = None,
+) -> Tensor:
+    """Experts have a `table` of tiles, and more rows than the problem's tokens, as each starts on a round one."""
+    x, n = rows.values, problem.n
+    (m, columns), pitch = x.shape, n + -n % 8
+    variant = variant or choose(problem, *card(x.device.index))
+    kernel, grid, sizes = _plan(problem, variant, x.dtype, x.device.index)
     out = x.new_empty(m, pitch)
-    x_map = driver.tensor_map(x.data_ptr(), *x.shape, x.stride(0), variant.tokens // variant.share)
-    out_map = driver.tensor_map(out.data_ptr(), m, pitch, pitch, 64) if variant.slots else driver.NO_MAP
-    kernel.launch(blocks, _MATMUL_ARGUMENTS.pack(x_map, out_map, *map(_address, (*operands, out)), *sizes))
+    x_map = driver.tensor_map(x.data_ptr(), m, columns, x.stride(0), variant.tokens // variant.share)
+    out_map = driver.tensor_map(out.data_ptr(), m, pitch, pitch, STORED_ROWS) if variant.slots else driver.NO_MAP
+    pointers = map(driver.address, (blocks, channels, bias, rows.tokens, table, out))
+    kernel.launch(grid, _ARGUMENTS.pack(x_map, out_map, *pointers, m, *sizes))
     return out if pitch == n else out[:, :n].clone(memory_format=torch.contiguous_format)
 
 
@@ -74,51 +112,19 @@ def card(device: int) -> tuple[str, int]:
     return properties.name, properties.multi_processor_count
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _aligned(x: Tensor) -> Tensor:
-    """`x`, or a padded copy if its rows are not whole, separate runs of 16-byte vectors."""
-    m, k = x.shape
-    if x.stride(1) == 1 and x.stride(0) >= k and not (k % 8 or x.stride(0) % 8 or x.data_ptr() % 16):
-        return x
-    padded = x.new_zeros(m, k + -k % 8) if k % 8 else x.new_empty(m, k)
-    padded[:, :k] = x
-    return padded
-
-
-def _quantized(x: Tensor, problem: GemmProblem, spec: Activations) -> tuple[Tensor, Tensor]:
-    """The values, two to a 16-bit element as TMA sees them, and each token's scale, zero point and sum."""
-    values, tokens = x.new_empty(problem.m, problem.k_blocks * 64), x.new_empty(3, problem.m, dtype=torch.int32)
-    whole = spec.per == "tensor" and not spec.static
-    low, high = x.aminmax() if whole else (None, None)
-    modes = problem.scheme == "w8a8", spec.symmetric, spec.static, whole, problem.zeros
-    pointers = map(_address, (x, values, tokens, low, high))
-    arguments = _QUANTIZE_ARGUMENTS.pack(*pointers, x.stride(0), problem.m, problem.k, spec.scale or 0, spec.zero)
-    _quantizer(problem.k_blocks, modes, x.dtype, x.device.index).launch(problem.m, arguments)
-    return values, tokens
-
-
-@functools.cache
-def _quantizer(k_blocks: int, modes: tuple[bool, ...], dtype: torch.dtype, device: int) -> driver.CudaKernel:
-    vectors = max(2, math.ceil(k_blocks * 16 / 512))
-    code = quantize_code(modes, vectors, dtype)
-    return driver.CudaKernel(code, "wattline_quantize", threads=32 * math.ceil(k_blocks * 16 / vectors / 32))
-
-
 @functools.lru_cache(4096)
 def _plan(
     problem: GemmProblem, variant: Variant, dtype: torch.dtype, device: int
 ) -> tuple[driver.CudaKernel, int, list[int]]:
     """The kernel, the blocks to launch, and the integers that end its arguments."""
     memory, cluster = _layout(problem, variant), variant.share * variant.split
-    kernel = _loaded(matmul_code(problem, variant, dtype), variant.threads, memory.total_bytes, cluster, device)
-    blocks = variant.tiles(problem) * cluster
+    kernel = _loaded(_code(problem, variant, dtype), variant.threads(problem), memory.total_bytes, cluster, device)
+    m_tiles = problem.most_tiles(variant.tokens)
+    blocks = m_tiles * math.ceil(problem.n / (variant.channels * variant.share)) * cluster
     running = min(blocks, max(1, card(device)[1] * variant.resident // cluster) * cluster)
     pace = running * variant.groups * problem.block_bytes // MEMORY_BYTES_A_CLOCK
-    sizes = [problem.m, problem.n, problem.k_blocks, memory.stages, variant.band, pace]
-    return kernel, running if variant.slots else blocks, sizes
+    sizes = [problem.n, problem.k_blocks, m_tiles, memory.stages, variant.band, pace]
+    return kernel, running if variant.persistent(problem) else blocks, sizes
 
 
 @functools.cache
@@ -133,31 +139,36 @@ def _layout(problem: GemmProblem, variant: Variant) -> SharedMemoryLayout:
     return memory
 
 
-def _half_config(dtype: torch.dtype) -> dict[str, object]:
-    return {"BF16": dtype == torch.bfloat16, "HALF": '"bf16"' if dtype == torch.bfloat16 else '"f16"'}
+def _code(problem: GemmProblem, variant: Variant, dtype: torch.dtype) -> bytes:
+    """The compiled matmul does not depend on the problem's sizes."""
+    kind = GemmProblem(problem.scheme, 1, 1, 1024, problem.group_size, problem.zeros, min(problem.experts, 1))
+    return matmul_code(kind, variant, dtype)
 
 
-def quantize_code(modes: tuple[bool, ...], vectors: int, dtype: torch.dtype) -> bytes:
-    config = dict(zip(("INT8", "SYMMETRIC", "STATIC", "PER_TENSOR", "ZEROS"), modes, strict=True))
-    return nvrtc.cubin("quantize.cu", {**_half_config(dtype), **config, "VECTORS": vectors})
-
-
+@functools.cache
 def matmul_code(problem: GemmProblem, variant: Variant, dtype: torch.dtype) -> bytes:
-    """The compiled matmul. It does not depend on the problem's sizes."""
-    memory, sums = _layout(problem, variant), range(variant.tokens // 2)
-    half = "bf16" if dtype == torch.bfloat16 else "f16"
-    types = {"w8a8": "k32.s32.s8.s8", "fp8": "k32.f32.e4m3.e4m3"}.get(problem.scheme, f"k16.f32.{half}.{half}")
+    memory, width = _layout(problem, variant), variant.channels if variant.upright(problem) else variant.tokens
+    half, sums = "bf16" if dtype == torch.bfloat16 else "f16", range(width // 2)
+    fp8 = "k32.f32.e4m3.e4m3"
+    types = {"w8a8": "k32.s32.s8.s8", "fp8": fp8, "fp8_block": fp8}.get(problem.scheme, f"k16.f32.{half}.{half}")
     config = {
-        **_half_config(dtype),
+        **nvrtc.half_config(dtype == torch.bfloat16),
         "INT8": problem.scheme == "w8a8",
         "INT4": problem.scheme == "w4a16",
+        "BLOCKS": problem.scheme == "fp8_block",
         "DENSE": problem.scheme == "w16a16",
+        "GROUPED": bool(problem.experts),
         "ZEROS": problem.zeros,
         "GROUP_SIZE": problem.group_size,
         "BLOCK_BYTES": problem.block_bytes,
-        **{name.upper(): getattr(variant, name) for name in ("tokens", "groups", "split", "share", "slots", "threads")},
+        "THREADS": variant.threads(problem),
+        "DEFERRED": variant.defers(problem),
+        "UPRIGHT": variant.upright(problem),
+        "WARPGROUPS": variant.warpgroups(problem),
+        "PASSES": variant.passes(problem),
+        **{name.upper(): getattr(variant, name) for name in ("tokens", "groups", "split", "share", "slots")},
         **{name.upper(): getattr(memory, name) for name in ("inbox_at", "tokens_at", "barriers_at", "ring_at")},
-        "WGMMA": f'"m64n{variant.tokens}{types}"',
+        "WGMMA": f'"m64n{width}{types}"',
         "SUMS_TEXT": '"{' + ", ".join(f"%{i}" for i in sums) + '}"',
         "SUMS(s)": ", ".join(f"SUM(s[{i}])" for i in sums),
         **{f"IN{i}": f'"%{len(sums) + i}"' for i in range(5)},

@@ -79,10 +79,10 @@ class QuantLinear(nn.Module):
         """A dequantized copy, made at each use, for code that reads a layer's weight."""
         return self.quantized_weight().dequantize().to(self._like.dtype)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, chained: bool = False) -> Tensor:
         if x.ndim == 0 or x.shape[-1] != self.in_features or not x.is_floating_point():
             raise UserError(f"this layer takes floats [..., {self.in_features}], not {x.dtype} {list(x.shape)}")
-        out = matmul(x.reshape(-1, self.in_features), self.packed, self.activations, self.bias)
+        out = matmul(x.reshape(-1, self.in_features), self.packed, self.activations, self.bias, chained)
         return out.view(*x.shape[:-1], self.out_features)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

@@ -22,6 +22,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "wattline"
 
 
+def half_config(bf16: bool) -> dict[str, object]:
+    """What cuda/ptx.cuh asks of every kernel."""
+    return {"BF16": bf16, "HALF": '"bf16"' if bf16 else '"f16"'}
+
+
 def cubin(source: str, config: Mapping[str, object]) -> bytes:
     """Machine code of `cuda/SOURCE`, which finds `config` as the macros of `config.h`."""
     from cuda.bindings import nvrtc

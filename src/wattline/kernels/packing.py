@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 
 from wattline.core.errors import UserError
 from wattline.kernels.records import VALUE_TYPES, QuantizedWeight
-from wattline.kernels.schemes import Scheme
+from wattline.kernels.schemes import Operands, Scheme
 
 BLOCK_N, BLOCK_K = 64, 128
 NIBBLE_BYTES = BLOCK_N * BLOCK_K // 2
@@ -40,7 +40,11 @@ class Packed(NamedTuple):
     symmetric: bool
     blocks: Tensor  # uint8 [ceil(n / 64), ceil(k / 128), bytes a block]
     # int32 [3, n]: scale bits, zero points, sums of (value - zero point); [3, 0] for w4a16; for block FP8, the scale
-    channels: Tensor  # bits [ceil(k / 128), n]
+    channels: Tensor  # bits [ceil(n / 64), ceil(k / 128), 4], four times over, as a bulk copy moves 16 bytes
+
+    @property
+    def operands(self) -> Operands:
+        return "fp8_block" if self.scheme == "fp8" and self.group_size else self.scheme
 
     @property
     def stored_group(self) -> int:
@@ -55,7 +59,7 @@ def pack(weight: QuantizedWeight) -> Packed:
     zeros = torch.zeros_like(weight.scales, dtype=torch.int8) if weight.zeros is None else weight.zeros
     bits = weight.scales.float().contiguous().view(torch.int32)
     if weight.group_size and weight.scheme == "fp8":
-        blocks, channels = pack_bytes(weight.values), bits.T.contiguous()
+        blocks, channels = pack_bytes(weight.values), _pack_block_scales(bits)
     elif weight.group_size:
         blocks = torch.cat([_pack_nibbles(weight.values), _pack_groups(bits, zeros, weight.group_size, k)], dim=2)
         channels = bits.new_empty(3, 0)
@@ -82,8 +86,10 @@ def unpack(packed: Packed) -> QuantizedWeight:
     else:
         rows = _swizzled(packed.blocks.view(len(packed.blocks), -1, BLOCK_N, BLOCK_K)).transpose(1, 2)
         values = rows.flatten(2).flatten(0, 1).view(VALUE_TYPES[packed.scheme])
-        bits = packed.channels.T.contiguous() if packed.group_size else packed.channels[0, :, None]
-        zeros = packed.channels[1:2].T
+        if packed.group_size:
+            bits = zeros = packed.channels[..., 0].repeat_interleave(BLOCK_N, dim=0)[: packed.n]
+        else:
+            bits, zeros = packed.channels[0, :, None], packed.channels[1:2].T
     return QuantizedWeight(
         packed.scheme,
         values[: packed.n, : packed.k].contiguous(),
@@ -91,6 +97,13 @@ def unpack(packed: Packed) -> QuantizedWeight:
         None if packed.symmetric else zeros.to(torch.int8),
         packed.group_size or None,
     )
+
+
+def _pack_block_scales(bits: Tensor) -> Tensor:
+    shared = bits[::BLOCK_N]
+    if not torch.equal(shared.repeat_interleave(BLOCK_N, dim=0)[: len(bits)], bits):
+        raise UserError(f"in block FP8, at least each {BLOCK_N} channels share their scales, and this weight's differ")
+    return shared[..., None].repeat(1, 1, 4)
 
 
 def _swizzled(blocks: Tensor) -> Tensor:

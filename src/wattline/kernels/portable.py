@@ -1,4 +1,4 @@
-"""The same GEMMs in Triton, for block FP8 and for GPUs other than Hopper: on the same packed weights, and not tuned."""
+"""The same GEMMs in Triton, for GPUs other than Hopper: on the same packed weights, and not tuned."""
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 
@@ -113,7 +113,7 @@ def _matmul_block_fp8(x, scales, blocks, weight_scales, bias, out, m, n, groups,
     for group in range(groups):
         part = tl.load(x + (first + group) * 128 + tl.arange(0, 128)[None, :])
         weights = tl.load(blocks + (block_row * groups + group) * 8192 + swizzled).reshape(64, 128)
-        of_channel = tl.load(weight_scales + group * n + tl.minimum(channel, n - 1)[None, :])
+        of_channel = tl.load(weight_scales + (block_row * groups + group) * 4)
         total += tl.dot(part, weights.T) * tl.load(scales + first + group) * of_channel
     _store(out, total, bias, token, channel, m, n)
 
@@ -167,10 +167,10 @@ def matmul(x: Tensor, weight: Packed, activations: Activations, bias: Tensor | N
     out = x.new_empty(m, n)
     tokens = min(max(triton.next_power_of_2(m), 16), 64 if weight.group_size else 128)
     programs = (triton.cdiv(m, tokens) * triton.cdiv(n, BLOCK_N),)
-    if weight.group_size and weight.scheme == "fp8":
+    if weight.operands == "fp8_block":
         values, scales, _, _ = quantize_rows(grouped(x, weight.group_size).flatten(0, 1), "fp8", Activations())
         stored = weight.blocks.view(VALUE_TYPES["fp8"]), weight.channels.view(torch.float32)
-        _matmul_block_fp8[programs](values, scales, *stored, bias, out, m, n, len(weight.channels), tokens)
+        _matmul_block_fp8[programs](values, scales, *stored, bias, out, m, n, weight.blocks.shape[1], tokens)
     elif weight.group_size:
         words = weight.blocks.view(torch.int32)
         _matmul_4bit[programs](x.contiguous(), words, bias, out, m, n, k, weight.stored_group, tokens, num_stages=1)

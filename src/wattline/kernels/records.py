@@ -1,7 +1,7 @@
 """Quantized weights and the treatment of activations, in a layout that no kernel has shuffled."""
 
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from msgspec import Struct
@@ -69,6 +69,14 @@ class Activations(Struct, frozen=True):
     @property
     def static(self) -> bool:
         return self.scale is not None
+
+
+class Norm(NamedTuple):
+    """An RMSNorm before a GEMM, of its input plus any residual."""
+
+    weight: Tensor
+    epsilon: float
+    residual: Tensor | None = None
 
 
 def spread(per_group: Tensor, group_size: int | None, k: int) -> Tensor:

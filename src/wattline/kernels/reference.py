@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from wattline.kernels.records import Activations, QuantizedWeight
+from wattline.kernels.records import Activations, Norm, QuantizedWeight
 from wattline.kernels.rounding import grouped, quantize_activations
 
 
@@ -22,6 +22,18 @@ def linear(x: Tensor, weight: QuantizedWeight, activations: Activations, bias: T
         sums = _centred(values, zeros, accumulator) @ _centred(weight.values, weight.zeros, accumulator).T
         out = sums.float() * scales * weight.scales.float().T
     return (out if bias is None else out + bias.to(x.dtype).float()).to(x.dtype)
+
+
+def rms_norm(x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    """In float32, and with what was normalized: `x` plus any residual."""
+    summed = x.float() if norm.residual is None else x.float() + norm.residual
+    return torch.rms_norm(summed, [x.shape[1]], norm.weight.float(), norm.epsilon), summed
+
+
+def swiglu(x: Tensor) -> Tensor:
+    """In float32."""
+    gates, values = x.float().chunk(2, dim=1)
+    return torch.nn.functional.silu(gates) * values
 
 
 def _centred(values: Tensor, zeros: Tensor | None, dtype: torch.dtype) -> Tensor:

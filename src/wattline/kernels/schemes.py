@@ -5,7 +5,7 @@ from typing import Literal
 from wattline.core.errors import UserError
 
 Scheme = Literal["w8a8", "fp8", "w4a16"]
-Operands = Scheme | Literal["w16a16"]  # the Hopper kernel also takes weights that are not quantized
+Operands = Scheme | Literal["fp8_block", "w16a16"]  # as the Hopper kernel tells them apart; the last is not quantized
 SCHEMES: tuple[Scheme, ...] = ("w8a8", "fp8", "w4a16")
 FP8_BLOCK = 128  # in block FP8, so many inputs of as many channels share a scale, and so many of a token's values
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 
 from msgspec import Struct
 
@@ -12,7 +13,13 @@ SM_SHARED_BYTES = 228 * 1024  # of which each resident block loses 1 KiB to the 
 MAX_STAGES = 24
 MEMORY_BYTES_A_CLOCK = 1700  # an H100's bandwidth over its SM clock; the kernels care little for an error of a third
 # Tokens by channels. The registers hold no larger ones.
-TILES = [*itertools.product((8, 16, 32, 64), (64, 128, 256)), *itertools.product((128, 256), (64, 128)), (128, 192)]
+TILES = [
+    *itertools.product((8, 16, 32, 64), (64, 128, 256)),
+    *itertools.product(range(96, 257, 32), (64, 128)),
+    *itertools.product(range(64, 193, 32), (192,)),
+]
+# A thread's registers by the count of warpgroups: an even share, and with those of a whole producer warpgroup.
+_EVEN_REGISTERS, _TRADED_REGISTERS = {1: 255, 2: 168, 3: 128, 4: 96}, {2: 232, 3: 160}
 
 
 class GemmProblem(Struct, frozen=True):
@@ -24,6 +31,7 @@ class GemmProblem(Struct, frozen=True):
     k: int
     group_size: int = 128  # as stored, for w4a16
     zeros: bool = False  # w8a8 with zero points on either side
+    experts: int = 0  # each has a weight of this shape, and the m tokens are dealt among them
 
     @property
     def flops(self) -> int:
@@ -41,6 +49,20 @@ class GemmProblem(Struct, frozen=True):
     def weight_bytes(self) -> int:
         return math.ceil(self.n / 64) * self.k_blocks * self.block_bytes
 
+    def most_tiles(self, tokens: int) -> int:
+        """Along the tokens, however they fall to experts."""
+        started = min(max(self.experts, 1), self.m)
+        return started + (self.m - started) // tokens
+
+    def likely_tiles(self, tokens: int) -> float:
+        """Along the tokens. Experts' loads are taken to vary by chance, and by a quarter besides."""
+        if not self.experts:
+            return math.ceil(self.m / tokens)
+        mean = self.m / self.experts
+        load = statistics.NormalDist(mean, math.sqrt(mean + (mean / 4) ** 2))
+        further = sum(1 - load.cdf(full + 0.5) for full in range(tokens, math.ceil(mean + 4 * load.stdev), tokens))
+        return self.experts * (1 - (1 - 1 / self.experts) ** self.m + further)
+
 
 class Variant(Struct, frozen=True, omit_defaults=True):
     """A tiling; cuda/matmul.cu explains the terms."""
@@ -56,7 +78,11 @@ class Variant(Struct, frozen=True, omit_defaults=True):
     def __post_init__(self) -> None:
         """Variants are read from files, and a wrong one could hang the GPU."""
         tiled = (self.tokens, self.channels) in TILES and 1 <= self.resident <= 8 and 1 <= self.band <= 64
-        clustered = self.split in (1, 2, 4, 8) and self.share in (1, 2) and 0 <= self.slots <= self.tokens // 64
+        clustered = (
+            self.split in (1, 2, 4, 8)
+            and self.share in (1, 2)
+            and 0 <= self.slots <= (2 if self.tokens == 96 else self.tokens // 64)
+        )
         if not (tiled and clustered) or (self.split > 1 and self.slots) or (self.share > 1 and not self.slots):
             raise ValueError(f"the kernel has no {self}")
 
@@ -64,16 +90,38 @@ class Variant(Struct, frozen=True, omit_defaults=True):
     def groups(self) -> int:
         return self.channels // 64
 
-    @property
-    def threads(self) -> int:
-        return self.groups * 128 + (128 if (self.tokens, self.channels) == (256, 128) else 32)
+    def persistent(self, problem: GemmProblem) -> bool:
+        return bool(self.slots or (problem.experts and self.split == 1))
+
+    def upright(self, problem: GemmProblem) -> bool:
+        return problem.scheme == "fp8_block" and self.tokens >= 64
+
+    def passes(self, problem: GemmProblem) -> int:
+        return 2 if self.upright(problem) and self.tokens == 256 else 1
+
+    def warpgroups(self, problem: GemmProblem) -> int:
+        return self.tokens // 64 // self.passes(problem) if self.upright(problem) else self.groups
+
+    def defers(self, problem: GemmProblem) -> bool:
+        """Whether a tile's results wait in registers, and are stored while the next is multiplied."""
+        roomy = problem.scheme in ("w8a8", "fp8", "w16a16") and not problem.zeros and self.tokens * self.groups < 576
+        return roomy and self.slots > 0 and self.resident == 1 and self.tokens > 64
+
+    def registers(self, problem: GemmProblem) -> int:
+        """About what a consumer thread needs."""
+        sums = self.tokens // 2 * self.groups // self.warpgroups(problem)
+        if problem.scheme == "fp8_block":
+            return sums + sums // self.passes(problem) + 32
+        return sums + self.defers(problem) * sums // 2 + (56 if problem.scheme == "w4a16" else 40)
+
+    def threads(self, problem: GemmProblem) -> int:
+        consumers = self.warpgroups(problem)
+        traded = consumers in _TRADED_REGISTERS and self.registers(problem) >= _EVEN_REGISTERS[consumers]
+        return consumers * 128 + (128 if traded else 32)
 
     def stage_bytes(self, problem: GemmProblem) -> int:
-        return self.tokens * (256 if problem.scheme == "w4a16" else 128) + self.groups * problem.block_bytes
-
-    def tiles(self, problem: GemmProblem) -> int:
-        """How many clusters' worth of work there is."""
-        return math.ceil(problem.m / self.tokens) * math.ceil(problem.n / (self.channels * self.share))
+        scales = 4 * self.tokens + 16 * self.groups if problem.scheme == "fp8_block" else 0
+        return self.tokens * (256 if problem.scheme == "w4a16" else 128) + self.groups * problem.block_bytes + scales
 
 
 class SharedMemoryLayout(Struct, frozen=True):
@@ -89,19 +137,23 @@ class SharedMemoryLayout(Struct, frozen=True):
 
 def layout(problem: GemmProblem, variant: Variant) -> SharedMemoryLayout | None:
     """None where the variant cannot run the problem."""
-    int4 = problem.scheme == "w4a16"
-    staging = variant.groups * variant.slots * 8192
+    planes = 3 if problem.zeros else int(problem.scheme in ("w8a8", "fp8"))
+    consumers = variant.warpgroups(problem)
+    staging = consumers * variant.slots * 8192
     units = 4 * variant.groups * variant.tokens // 8
     inbox = 0 if variant.split == 1 else math.ceil(units / variant.split) * variant.split * 512
     apart = inbox if variant.tokens <= 32 else 0  # a large inbox waits until the ring is idle, and takes its place
     tokens_at = staging + apart
-    barriers_at = tokens_at + variant.groups * variant.tokens * 4 * (0 if int4 else 3 if problem.zeros else 1)
+    barriers_at = tokens_at + variant.groups * variant.tokens * 4 * planes
     ring_at = math.ceil((barriers_at + 16 + 16 * MAX_STAGES) / 1024) * 1024
 
     # Where blocks share an SM, each leaves 1 KiB more for the kernel that quantizes activations.
     room = (SHARED_BYTES if variant.resident == 1 else SM_SHARED_BYTES // variant.resident - 2048) - ring_at
     stage = variant.stage_bytes(problem)
     stages = min(room // stage, MAX_STAGES)
+    registers = _TRADED_REGISTERS.get(consumers, _EVEN_REGISTERS[consumers])
+    if variant.registers(problem) > registers or (variant.upright(problem) and variant.tokens % 64):
+        return None
     if stages < 2 or inbox - apart > room or variant.split > problem.k_blocks:
         return None
     total = ring_at + max(stages * stage, inbox - apart)

@@ -20,7 +20,9 @@ class Projection(NamedTuple):
     parts: list[Linear]
 
     def __call__(self, x: Tensor) -> Tensor:
-        results = [part.forward(x) for part in self.parts]
+        results = [
+            part.forward(x, chained=True) if isinstance(part, QuantLinear) else part.forward(x) for part in self.parts
+        ]
         return results[0] if len(results) == 1 else torch.cat(results, dim=1)
 
 

@@ -13,6 +13,7 @@ from wattline.engine.decoding.settings import Weights
 from wattline.kernels.compressed_tensors import Layer
 from wattline.kernels.dense import DenseLinear
 from wattline.kernels.linear import QuantLinear
+from wattline.kernels.packing import BLOCK_N
 from wattline.kernels.records import QuantizedWeight
 from wattline.kernels.rounding import quantize_weight
 
@@ -92,7 +93,9 @@ def build_network(architecture: Architecture, source: Stored | Random, weights: 
 
 
 def _projection(parts: list[tuple[Tensor | Layer, Tensor | None]], weights: Weights | None) -> Projection:
-    if len({(_kind(weight), bias is None) for weight, bias in parts}) > 1:
+    if len({(_kind(weight), bias is None) for weight, bias in parts}) > 1 or any(
+        _ends_in_block(w) for w, _ in parts[:-1]
+    ):
         return Projection([_projection([part], weights).parts[0] for part in parts])
     biases = [bias for _, bias in parts if bias is not None]
     bias = torch.cat(biases) if biases else None
@@ -106,6 +109,12 @@ def _kind(weight: Tensor | Layer) -> object:
     if isinstance(weight, Tensor):
         return None
     return weight.weight.scheme, weight.weight.group_size, weight.weight.zeros is None, weight.activations
+
+
+def _ends_in_block(weight: Tensor | Layer) -> bool:
+    """A packed block of block FP8 has one scale, so it cannot hold the start of another layer."""
+    made = weight.weight if isinstance(weight, Layer) else None
+    return bool(made and made.scheme == "fp8" and made.group_size and len(made.values) % BLOCK_N)
 
 
 def _stacked(parts: list[QuantizedWeight]) -> QuantizedWeight:

@@ -1,9 +1,9 @@
 // A warpgroup's main loop. Part of matmul.cu.
 
 // Keeps the compiler from moving uses of the sums across the asynchronous wgmmas.
-DEVICE void pin(Sums& sums) {
+template <int COUNT> DEVICE void pin(Sum (&sums)[COUNT]) {
 #pragma unroll
-  for (int i = 0; i < 4 * OCTETS; ++i) asm volatile("" : SUM(sums[i])::"memory");
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : SUM(sums[i])::"memory");
 }
 
 // Each warp frees a stage in every block that writes into it.
@@ -81,7 +81,7 @@ DEVICE void mainloop(Sums& sums, Pipeline& ring, const TileScheduler& tiles, int
 
 #else
 
-template <int ADDS = 1> DEVICE void wgmma(Sums& sums, u64 w, u64 x) {
+template <int ADDS = 1> DEVICE void wgmma(Sum (&sums)[4 * OCTETS / PASSES], u64 left, u64 right) {
 #if INT8
 #define SIGNS ""
 #elif DENSE  // byte for byte as with 8 bits: a step takes 32 bytes of each row
@@ -90,10 +90,75 @@ template <int ADDS = 1> DEVICE void wgmma(Sums& sums, u64 w, u64 x) {
 #define SIGNS ", 1, 1"
 #endif
   asm volatile("wgmma.mma_async.sync.aligned." WGMMA " " SUMS_TEXT ", " IN0 ", " IN1 ", " IN2 SIGNS ";"
-               : SUMS(sums) : "l"(w), "l"(x), "n"(ADDS));
+               : SUMS(sums) : "l"(left), "l"(right), "n"(ADDS));
 }
 
-DEVICE void mainloop(Sums& sums, Pipeline& ring, const TileScheduler& tiles, int warp) {
+#if BLOCKS
+
+// Each stage has scales of its own, so it starts a fresh sum.
+DEVICE void start_afresh(Sum (&fresh)[4 * OCTETS / PASSES], u64 left, u64 right) {
+  pin(fresh);
+  wgmma_fence();
+  wgmma<0>(fresh, left, right);
+#pragma unroll
+  for (int step = 1; step < 4; ++step) wgmma(fresh, left + 2 * step, right + 2 * step);
+  wgmma_commit();
+}
+
+DEVICE float scale_at(u32 address) { return __uint_as_float(shared_word(address)); }
+
+DEVICE void mainloop(Sums& sums, Pipeline& ring, const TileScheduler& tiles, int warp, int tokens) {
+  constexpr int PART = OCTETS / PASSES, SLAB = 64 * WARPGROUPS;
+  const int lane = threadIdx.x % 32;
+  const int passes = UPRIGHT ? __shfl_sync(ALL, min(PASSES, (tokens - warp / 4 * 64 + SLAB - 1) / SLAB), 0) : 1;
+  Sum fresh[4 * PART] = {};
+#pragma unroll 1
+  for (int k = 0; k < tiles.k_count; ++k, ring.advance()) {
+    wait_barrier(ring.full(), ring.parity);
+    if (!passes) release(ring.empty(), tiles);
+#pragma unroll
+    for (int pass = 0; pass < PASSES && pass < passes; ++pass) {
+      const int first = pass * SLAB + warp / 4 * 64;
+      if (UPRIGHT) start_afresh(fresh, smem_descriptor(ring.x() + first * 128), smem_descriptor(ring.w()));
+      else start_afresh(fresh, smem_descriptor(ring.w() + warp / 4 * BLOCK_BYTES), smem_descriptor(ring.x()));
+
+      // For a thread's two tokens: in each block of channels if UPRIGHT, or else in each octet.
+      float2 scales[UPRIGHT ? GROUPS : PART];
+      const u32 of_tokens = ring.scales() + (UPRIGHT ? first + warp % 4 * 16 + lane / 4 : lane % 4 * 2) * 4;
+      const u32 of_blocks = ring.scales() + TOKENS * 4;
+      if (UPRIGHT) {
+        const float upper = scale_at(of_tokens), lower = scale_at(of_tokens + 32);
+#pragma unroll
+        for (int group = 0; group < GROUPS; ++group) {
+          const float block = scale_at(of_blocks + group * 16);
+          scales[group] = {upper * block, lower * block};
+        }
+      } else {
+        const float block = scale_at(of_blocks + warp / 4 * 16);
+#pragma unroll
+        for (int octet = 0; octet < PART; ++octet) {
+          const uint2 pair = shared_pair(of_tokens + octet * 32);
+          scales[octet] = {__uint_as_float(pair.x) * block, __uint_as_float(pair.y) * block};
+        }
+      }
+      __syncwarp();
+      wgmma_wait<0>();
+      pin(fresh);
+      if (pass == passes - 1) release(ring.empty(), tiles);
+#pragma unroll
+      for (int i = 0; i < 4 * PART; ++i) {
+        const float2 pair = scales[UPRIGHT ? i / 32 : i / 4];
+        sums[4 * PART * pass + i] += fresh[i] * ((UPRIGHT ? i / 2 : i) % 2 ? pair.y : pair.x);
+      }
+    }
+  }
+}
+
+#else
+
+// `meanwhile(k)` runs while the tensor cores work on stage k.
+template <class Work>
+DEVICE void mainloop(Sums& sums, Pipeline& ring, const TileScheduler& tiles, int warp, Work meanwhile) {
   // FP8 tensor cores drop what is small beside their sum. Where registers allow, each stage starts a sum of its own.
   constexpr bool AFRESH = !INT8 && !DENSE && TOKENS <= 64;
   // Small tiles are memory-bound, so they free a stage at once. Large ones keep the tensor cores a stage ahead.
@@ -113,6 +178,7 @@ DEVICE void mainloop(Sums& sums, Pipeline& ring, const TileScheduler& tiles, int
     wgmma_commit();
     wgmma_wait<PENDING>();
     if (!PENDING || k > 0) release(PENDING ? last : ring.empty(), tiles);
+    meanwhile(k);
     last = ring.empty();
     if (AFRESH) {
       pin(fresh);
@@ -126,4 +192,5 @@ DEVICE void mainloop(Sums& sums, Pipeline& ring, const TileScheduler& tiles, int
   if (PENDING) release(last, tiles);
 }
 
+#endif
 #endif

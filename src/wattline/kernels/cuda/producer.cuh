@@ -6,18 +6,22 @@ constexpr int L2_STAGES = 4;          // fetched early beyond what the ring hold
 struct Producer {
   const Arguments& a;
   const TileScheduler& tiles;
-  const u64 weight_policy = cache_policy(tiles.m_tiles == 1);
+  const u64 weight_policy = cache_policy(GROUPED ? !SLOTS : tiles.m_tiles == 1), shared_policy = cache_policy(false);
 
-  DEVICE const u8* weight_block(int row, int k) const {
-    row = min(row, (a.n - 1) / 64);  // rows past the end repeat the last one, and are never stored
-    return a.blocks + u64(row * a.k_blocks + tiles.k_first + k) * BLOCK_BYTES;
+  // Rows past the end repeat the last one, and are never stored.
+  DEVICE u64 block(const Tile& tile, int group, int k) const {
+    return (tile.expert_row + min(tile.row + group, (a.n - 1) / 64)) * a.k_blocks + tiles.k_first + k;
   }
 
-  DEVICE void load_weights(const Pipeline& ring, int row, int k) const {
-    expect_bytes(ring.full(), X_BYTES + W_BYTES);
+  DEVICE void load_weights(const Pipeline& ring, const Tile& tile, int k) const {
+    expect_bytes(ring.full(), X_BYTES + W_BYTES + SCALE_BYTES);
 #pragma unroll
-    for (int group = 0; group < GROUPS; ++group)
-      load_bytes(ring.w() + group * BLOCK_BYTES, weight_block(row + group, k), BLOCK_BYTES, ring.full(), weight_policy);
+    for (int group = 0; group < GROUPS; ++group) {
+      const u64 at = block(tile, group, k);
+      load_bytes(ring.w() + group * BLOCK_BYTES, a.blocks + at * BLOCK_BYTES, BLOCK_BYTES, ring.full(), weight_policy);
+      if (BLOCKS)
+        load_bytes(ring.scales() + TOKENS * 4 + group * 16, a.channels + at * 4, 16, ring.full(), shared_policy);
+    }
   }
 
   // Many SMs read the same tokens, which goes much faster through a tensor map than as plain bytes. A box is
@@ -32,19 +36,23 @@ struct Producer {
       if (SHARE > 1) tma_load_multicast(to, a.x_map, column, row, ring.full(), sharers);
       else tma_load(to, a.x_map, column, row, ring.full());
     }
+    const u32* scales = a.tokens + u64(tiles.k_first + k) * ((a.m + 3) & ~3) + token;
+    if (BLOCKS) load_bytes(ring.scales(), scales, TOKENS * 4, ring.full(), shared_policy);
   }
 
   // Weights do not depend on the kernel before, so they stream in while it finishes: into the ring, then into L2.
   // They are asked for no faster than memory delivers them, or the first tokens would queue behind them all.
-  DEVICE int load_early(Pipeline ring, int row) const {
+  DEVICE int load_early(Pipeline ring, const Tile& tile) const {
     const u32 start = clocks();
     int k = 0;
 #pragma unroll 1
     while (k < min(ring.stages + L2_STAGES, tiles.k_count)) {
       if (k * a.pace > MEMORY_LATENCY && has_passed(ring.inputs_ready())) break;
       if (k * a.pace > MEMORY_LATENCY + u32(clocks() - start)) continue;
-      if (k < ring.stages) load_weights(ring, row, k), ring.advance();
-      else for (int group = 0; group < GROUPS; ++group) prefetch_bytes(weight_block(row + group, k), BLOCK_BYTES);
+      if (k < ring.stages) load_weights(ring, tile, k), ring.advance();
+      else
+        for (int group = 0; group < GROUPS; ++group)
+          prefetch_bytes(a.blocks + block(tile, group, k) * BLOCK_BYTES, BLOCK_BYTES);
       ++k;
     }
     return min(k, ring.stages);
@@ -54,20 +62,20 @@ struct Producer {
 DEVICE void produce(const Arguments& a, Pipeline ring, TileScheduler tiles) {
   const Producer producer{a, tiles};
   prefetch_map(a.x_map);
-  int2 origin = tiles.origin();
-  const int early = producer.load_early(ring, origin.y);
+  Tile tile = tiles.take();
+  const int early = producer.load_early(ring, tile);
   pdl_wait();
 #pragma unroll 1
-  for (int k = 0; k < early; ++k, ring.advance()) producer.load_tokens(ring, origin.x, k);
+  for (int k = 0; k < early; ++k, ring.advance()) producer.load_tokens(ring, tile.token, k);
 
-  for (int k = early;; k = 0, origin = tiles.origin()) {
+  for (int k = early;; k = 0, tile = tiles.take()) {
 #pragma unroll 1
     for (; k < tiles.k_count; ++k, ring.advance()) {
       wait_barrier(ring.empty(), ring.parity ^ 1);
-      producer.load_weights(ring, origin.y, k);
-      producer.load_tokens(ring, origin.x, k);
+      producer.load_weights(ring, tile, k);
+      producer.load_tokens(ring, tile.token, k);
     }
-    if (!tiles.next()) break;
+    if (!tiles.more()) break;
   }
 
   // The block must outlive its neighbours' last signals to it.

@@ -9,6 +9,8 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 #define DEVICE __device__ __forceinline__
 
+constexpr u32 ALL = 0xffffffff;  // lanes
+
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
 // ---- 16-bit floats, kept as their bits ----
@@ -120,7 +122,7 @@ DEVICE u64 cache_policy(bool used_once) {
 
 #define BULK_LOAD(shape) "cp.async.bulk" shape ".shared::cluster.global.mbarrier::complete_tx::bytes"
 
-DEVICE void load_bytes(u32 to, const u8* from, u32 bytes, u32 barrier, u64 policy) {
+DEVICE void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier, u64 policy) {
   asm volatile(BULK_LOAD("") ".L2::cache_hint [%0], [%1], %2, [%3], %4;"
                ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
 }
@@ -136,9 +138,11 @@ DEVICE void tma_load_multicast(u32 to, const TensorMap& map, int column, int row
 }
 
 DEVICE void tma_store(const TensorMap& map, int column, int row, u32 from) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
-               "cp.async.bulk.commit_group;" ::"l"(&map), "r"(column), "r"(row), "r"(from) : "memory");
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+               ::"l"(&map), "r"(column), "r"(row), "r"(from) : "memory");
 }
+
+DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 template <int PENDING> DEVICE void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
@@ -166,6 +170,25 @@ DEVICE u32 load_half(const u16* from) {
   return bits;
 }
 
+// From L2. Before pdl_wait, L1 may still hold what an earlier kernel read at this address.
+DEVICE u32 load_fresh(const u32* from) {
+  u32 word;
+  asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+  return word;
+}
+
+DEVICE uint2 load_fresh_pair(const uint2* from) {
+  uint2 v;
+  asm volatile("ld.relaxed.gpu.global.v2.b32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(from) : "memory");
+  return v;
+}
+
+DEVICE u32 shared_word(u32 from) {
+  u32 word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+  return word;
+}
+
 DEVICE uint2 shared_pair(u32 from) {
   uint2 v;
   asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(from) : "memory");
@@ -187,11 +210,14 @@ DEVICE void send_quad(u32 to, uint4 v, u32 barrier, u32 rank) {
                : "memory");
 }
 
-// Four 8 × 8 matrices, each transposed. Lane l gives the address of row l % 8 of matrix l / 8.
-DEVICE void store_transposed(u32 to, uint2 first, uint2 second) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(to), "r"(first.x), "r"(first.y), "r"(second.x), "r"(second.y) : "memory");
-}
+// Four 8 × 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8.
+#define STORE_MATRICES(name, how)                                                                      \
+  DEVICE void name(u32 to, uint2 first, uint2 second) {                                                \
+    asm volatile("stmatrix.sync.aligned.m8n8.x4" how ".shared.b16 [%0], {%1, %2, %3, %4};"             \
+                 ::"r"(to), "r"(first.x), "r"(first.y), "r"(second.x), "r"(second.y) : "memory");      \
+  }
+STORE_MATRICES(store_matrices, "")
+STORE_MATRICES(store_transposed, ".trans")
 
 DEVICE u32 transposed(u32 pair) {
   u32 result;

@@ -1,0 +1,128 @@
+"""How long a variant takes, well enough to order them. benchmarks/kernels/fit.py fits the constants to timings."""
+
+import functools
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from wattline.kernels.schemes import Operands
+from wattline.kernels.variants import GemmProblem, Variant
+
+CONSTANTS_FILE = Path(__file__).with_name("cost.json")
+_FITTED_AS: dict[Operands, Operands] = {"w8a8": "fp8", "w16a16": "fp8"}
+
+
+class Work(NamedTuple):
+    """What a variant does with a problem. The fit puts arrays in the fields, so `clocks` is plain arithmetic."""
+
+    width: float  # of a wgmma
+    groups: float  # consumer warpgroups
+    passes: float
+    k_blocks: float  # of a block
+    weight_bytes: float  # of a stage
+    token_bytes: float
+    mean_blocks: float  # that an SM runs, one after another or together
+    most_blocks: float
+    together: float
+    stages: float
+    streamed_bytes: float
+    stragglers: float  # the empty share of a last turn of resident blocks, if there are several
+    split: float
+    shares: float  # this and the rest are 0 or 1
+    one_slot: float
+    direct: float
+    leaves_room: float  # for the next kernel to start early
+
+
+class Constants(msgspec.Struct, frozen=True):
+    """Clocks, unless named otherwise. The defaults are where a fit starts."""
+
+    mma_a_column: float = 2.2  # a warpgroup's stage
+    least_mma: float = 150
+    chain: float = 250  # from one of a warpgroup's stages to its next
+    chain_a_column: float = 1
+    sm_bytes_a_clock: float = 70
+    multicast_saves: float = 0.3  # of the tokens' bytes
+    a_byte: float = 0.002  # moved, whatever else is going on: power
+    memory_latency: float = 1200
+    stage_blend: float = 4  # the order of the norm of a stage's limits
+    a_tile: float = 500
+    a_result: float = 4  # a warpgroup's column
+    one_slot_a_result: float = 0.5
+    direct_a_result: float = 2
+    split_a_result: float = 4
+    hidden_together: float = 0.5  # the power of the blocks on an SM by which their epilogues shrink
+    idle_sms_save: float = 0.2  # the power of the last wave's fullness
+    memory_bytes_a_clock: float = 2400
+    blend: float = 3  # of computing and streaming
+    a_split: float = 150
+    a_share: float = 500
+    a_block: float = 50
+    a_group: float = 50
+    late_start: float = 500
+    straggling: float = 200  # a stage, over the stages that a block has in flight
+    launch: float = 4000
+
+
+def work_of(problem: GemmProblem, variant: Variant, stages: int, sms: int, m_tiles: float | None = None) -> Work:
+    cluster, tokens = variant.split * variant.share, variant.tokens
+    m_tiles = m_tiles or problem.likely_tiles(tokens)
+    blocks = m_tiles * math.ceil(problem.n / (variant.channels * variant.share)) * cluster
+    usable = sms if cluster <= 2 else sms * (31 if variant.resident > 1 else 30) // 33  # GPCs differ in size
+    most = math.ceil(blocks / usable)
+    if variant.persistent(problem) and most > variant.resident:  # an SM's blocks may all have one tile more
+        most += min(most % variant.resident, -most % variant.resident)
+    turns = blocks / (usable * variant.resident)
+    weight_bytes = variant.groups * problem.block_bytes
+    read = min(m_tiles, problem.likely_tiles(problem.m) if variant.slots else m_tiles) if problem.experts else 1
+    return Work(
+        width=variant.channels if variant.upright(problem) else tokens,
+        groups=variant.warpgroups(problem),
+        passes=variant.passes(problem),
+        k_blocks=math.ceil(problem.k_blocks / variant.split),
+        weight_bytes=weight_bytes,
+        token_bytes=variant.stage_bytes(problem) - weight_bytes,
+        mean_blocks=blocks / sms,
+        most_blocks=most,
+        together=min(most, variant.resident),
+        stages=stages,
+        streamed_bytes=read * problem.weight_bytes,
+        stragglers=-turns % 1 if turns > 1 else 0,
+        split=variant.split,
+        shares=variant.share - 1,
+        one_slot=variant.slots == 1,
+        direct=not variant.slots and variant.split == 1,
+        leaves_room=variant.resident > most,
+    )
+
+
+def clocks(work: Work, c: Constants) -> float:
+    moved = work.weight_bytes + work.token_bytes * (1 - c.multicast_saves * work.shares)
+    multiplying = work.groups * work.passes * _blended(8, c.mma_a_column * work.width, c.least_mma)
+    chain = work.passes * (c.chain + c.chain_a_column * work.width) / work.together
+    ring = c.memory_latency / ((work.stages - 1) * work.together)
+    stage = _blended(c.stage_blend, multiplying, moved / c.sm_bytes_a_clock, chain, ring) + c.a_byte * moved
+
+    storing = c.one_slot_a_result * work.one_slot + c.direct_a_result * work.direct
+    a_result = c.a_result + storing + c.split_a_result * (1 - 1 / work.split)
+    epilogue = (c.a_tile + a_result * work.width * work.passes * work.groups) / work.together**c.hidden_together
+    blocks = work.most_blocks * (work.mean_blocks / work.most_blocks) ** c.idle_sms_save
+    computing = blocks * (work.k_blocks * stage + epilogue)
+
+    besides = c.a_split * (work.split - 1) + c.a_share * work.shares + c.late_start * (1 - work.leaves_room)
+    besides += (c.a_block + c.a_group * work.groups) * work.together
+    besides += c.straggling * work.stragglers * work.k_blocks / work.stages
+    return _blended(c.blend, computing, work.streamed_bytes / c.memory_bytes_a_clock) + besides + c.launch
+
+
+@functools.cache
+def constants_of(scheme: Operands) -> Constants:
+    fitted = msgspec.json.decode(CONSTANTS_FILE.read_bytes(), type=dict[str, Constants])
+    return fitted[_FITTED_AS.get(scheme, scheme)]
+
+
+def _blended(order: float, *limits: float) -> float:
+    """The largest, and more where others come near it."""
+    return sum(limit**order for limit in limits) ** (1 / order)  # type: ignore[no-any-return]

@@ -1,0 +1,110 @@
+"""Launches cuda/inputs.cu, which makes the rows that the Hopper GEMM reads."""
+
+import functools
+import math
+import struct
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from wattline.kernels import driver, nvrtc
+from wattline.kernels.records import Activations, Norm
+from wattline.kernels.variants import GemmProblem
+
+_ARGUMENTS = struct.Struct("10Qq4i2f5i4x")
+_EARLY_BYTES, _FETCHING_BLOCKS = 4 << 20, 32  # what memory delivers before the GEMM starts
+_LARGEST_TILE = 256  # tokens; a tile's block scales are copied whole, even past the last token
+
+
+class Modes(NamedTuple):
+    """The macros of cuda/inputs.cu."""
+
+    quantized: bool = False
+    int8: bool = False
+    blocks: bool = False
+    symmetric: bool = True
+    static: bool = False
+    per_tensor: bool = False
+    zeros: bool = False
+    norm: bool = False
+    residual: bool = False
+    swiglu: bool = False
+    gather: bool = False
+
+
+class Rows(NamedTuple):
+    values: Tensor  # 16-bit as TMA sees them, so two to an element if they are quantized
+    tokens: Tensor | None = None  # their scales, zero points and sums
+    summed: Tensor | None = None  # x plus a norm's residual
+
+
+class EarlyWeights(NamedTuple):
+    """The 8-bit weights of the GEMM, and its split of K, if their first bytes are to be fetched into L2."""
+
+    blocks: Tensor
+    split: int
+
+
+def prepare(
+    x: Tensor,
+    problem: GemmProblem,
+    spec: Activations,
+    norm: Norm | None = None,
+    swiglu: bool = False,
+    gather: Tensor | None = None,
+    early: EarlyWeights | None = None,
+) -> Rows:
+    """The `problem.m` rows of a GEMM. `gather[tokens, top]` says to which of them each token goes."""
+    x, m, scheme = aligned(x), problem.m, problem.scheme
+    quantized, blocks = scheme not in ("w4a16", "w16a16"), scheme == "fp8_block"
+    if not (quantized or norm or swiglu or gather is not None):
+        return Rows(x)
+    weight, epsilon, residual = norm or (None, 0.0, None)
+    whole = quantized and not blocks and spec.per == "tensor" and not spec.static
+    modes = Modes(
+        quantized, scheme == "w8a8", blocks, spec.symmetric or blocks, spec.static and not blocks, whole, problem.zeros,
+        norm is not None, residual is not None, swiglu, gather is not None,
+    )  # fmt: skip
+    groups = math.ceil(problem.k / 128)
+    values = x.new_empty(m, groups * (64 if quantized else 128))
+    words = groups * (m + -m % 4) + _LARGEST_TILE if blocks else 3 * m
+    tokens = x.new_empty(words, dtype=torch.int32) if quantized else None
+    summed = None if residual is None else torch.empty_like(residual)
+    low, high = x.aminmax() if whole else (None, None)
+    kernel, parts = _kernel(groups, modes, x.dtype, x.device.index)
+    count, top = (m, 1) if gather is None else (gather.numel(), gather.shape[1])
+    pointers = map(
+        driver.address, (x, values, tokens, low, high, weight, residual, summed, gather, early and early.blocks)
+    )
+    sizes = x.stride(0), m, problem.k, parts, top
+    streams, split = (early.blocks.shape[0] * early.split, early.split) if early and quantized else (0, 1)
+    early_bytes = streams and min(_EARLY_BYTES // streams // 1024 * 1024, groups // split * 8192)
+    numbers = epsilon, spec.scale or 0, spec.zero, count * parts, streams, split, early_bytes
+    kernel.launch(count * parts + _FETCHING_BLOCKS * bool(early_bytes), _ARGUMENTS.pack(*pointers, *sizes, *numbers))
+    return Rows(values, tokens, summed)
+
+
+def aligned(x: Tensor) -> Tensor:
+    """`x`, or a padded copy if its rows are not whole, separate runs of 16-byte vectors."""
+    m, k = x.shape
+    if x.stride(1) == 1 and x.stride(0) >= k and not (k % 8 or x.stride(0) % 8 or x.data_ptr() % 16):
+        return x
+    padded = x.new_zeros(m, k + -k % 8) if k % 8 else x.new_empty(m, k)
+    padded[:, :k] = x
+    return padded
+
+
+@functools.cache
+def _kernel(groups: int, modes: Modes, dtype: torch.dtype, device: int) -> tuple[driver.CudaKernel, int]:
+    """And the blocks that share a row of so many groups of 128 values."""
+    reduces = modes.norm or (modes.quantized and not modes.blocks)
+    parts = 1 if reduces else math.ceil(groups / 16)
+    vectors = max(2, math.ceil(groups * 16 / parts / 512))
+    threads = 32 * math.ceil(groups * 16 / parts / vectors / 32)
+    return driver.CudaKernel(inputs_code(modes, vectors, dtype), "wattline_inputs", threads), parts
+
+
+def inputs_code(modes: Modes, vectors: int, dtype: torch.dtype) -> bytes:
+    config = {name.upper(): value for name, value in modes._asdict().items()}
+    return nvrtc.cubin("inputs.cu", {**nvrtc.half_config(dtype == torch.bfloat16), **config, "VECTORS": vectors})
