@@ -1,131 +1,17 @@
-"""vLLM's own layers, loaders and choice of kernel, with the plug-in on. These run wherever vLLM is installed.
+"""vLLM's own linear layers, loaders and choice of kernel, with the plug-in on. These run wherever vLLM is installed."""
 
-Without a GPU, vLLM is told that it has an H100, and the layers compute on the kernels' CPU path.
-"""
-
-import contextlib
-import sys
 from unittest import mock
 
 import pytest
 import torch
+from checkpoint_forms import DEVICE, FORMATS, K, compressed, rounded
 
-from wattline.kernels import Activations, QuantizedWeight, reference
-from wattline.kernels import compressed_tensors as layout
-from wattline.kernels.rounding import quantize_weight
+from benchmarks.kernels.shards import shard
+from wattline.kernels import Activations, reference
 
 vllm = pytest.importorskip("vllm")
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-WIDTHS, K = (256, 384), 512
-
-
-@pytest.fixture(scope="module", autouse=True)
-def server():
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict("os.environ", WATTLINE_KERNELS="1"))
-        if DEVICE == "cpu":
-            _claim_an_h100()
-        from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
-
-        from wattline.vllm_plugin.entry import register
-
-        register()
-        config = VllmConfig(device_config=DeviceConfig(DEVICE))
-        config.model_config = mock.Mock(dtype=torch.bfloat16, head_dtype=torch.bfloat16)
-        stack.enter_context(set_current_vllm_config(config))
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.bfloat16)
-        yield
-
-
-def _claim_an_h100():
-    from vllm import platforms
-    from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
-
-    class H100(Platform):
-        _enum, device_type, device_name = PlatformEnum.CUDA, "cpu", "cpu"
-        get_device_capability = classmethod(lambda cls, device_id=0: DeviceCapability(9, 0))
-        import_kernels = classmethod(lambda cls: None)
-
-    platforms.current_platform, sys.modules["vllm.vllm_flash_attn"] = H100(), mock.MagicMock()
-
-    def to_fp8(out, x, scale, *_):
-        out.copy_((x.float() / scale).clamp(-448, 448))
-
-    for name, schema, function in (  # those of vLLM's compiled operators that loading needs
-        ("cutlass_scaled_mm_supports_fp8", "(int capability) -> bool", lambda _: True),
-        ("cutlass_scaled_mm_supports_block_fp8", "(int capability) -> bool", lambda _: True),
-        ("static_scaled_fp8_quant", "(Tensor(a!) out, Tensor x, Tensor scale, int[]? group=None) -> ()", to_fp8),
-    ):
-        torch.library.define(f"_C::{name}", schema)
-        torch.library.impl(f"_C::{name}", "CompositeImplicitAutograd", function)
-
-
-def words(values, order=range(8)):
-    """Eight unsigned 4-bit values to an int32, along each row."""
-    nibbles = (values.long() + 8).reshape(len(values), -1, 8)[:, :, list(order)]
-    return (nibbles << 4 * torch.arange(8)).sum(2).int()
-
-
-def compressed(scheme, activations=None, **options):
-    def stored(weight):
-        layer = layout.Layer(weight, activations)
-        return layout.describe({"a": layout.group_for(layer)}, []), layout.encode(layer, torch.bfloat16, False)
-
-    return "compressed-tensors", scheme, options, activations, stored
-
-
-def gptq(weight):
-    config = {"bits": 4, "group_size": weight.group_size, "desc_act": False, "sym": True}
-    config["modules_in_block_to_quantize"] = ["mlp.proj"]
-    zeros = words(torch.full_like(weight.scales.T, -1))
-    parts = {"qweight": words(weight.values).T, "scales": weight.scales.T, "qzeros": zeros}
-    return config, parts | {"g_idx": torch.arange(K, dtype=torch.int32) // weight.group_size}
-
-
-def awq(weight):
-    order, config = (0, 2, 4, 6, 1, 3, 5, 7), {"bits": 4, "group_size": weight.group_size, "zero_point": True}
-    return config, {
-        "qweight": words(weight.values.T, order),
-        "scales": weight.scales.T,
-        "qzeros": words(weight.zeros.T, order),
-    }
-
-
-def native_fp8(weight):
-    return {"quant_method": "fp8", "activation_scheme": "dynamic"}, {
-        "weight": weight.values,
-        "weight_scale": weight.scales[0, 0],
-    }
-
-
-FORMATS = {
-    "fp8": compressed("fp8", Activations()),
-    "w8a8": compressed("w8a8", Activations()),
-    "w8a8, a scale a tensor and zero points": compressed("w8a8", Activations(False), per="tensor"),
-    "w4a16": compressed("w4a16", symmetric=True),
-    "w4a16 with zero points": compressed("w4a16"),
-    "w4a16 in groups of 32, which Marlin runs": compressed("w4a16", symmetric=True, group_size=32),
-    "GPTQ": ("gptq", "w4a16", {"symmetric": True}, None, gptq),
-    "AWQ": ("awq", "w4a16", {}, None, awq),
-    "native FP8": ("fp8", "fp8", {"per": "tensor"}, Activations(), native_fp8),
-}
-
-
-def rounded(n, scheme, options):
-    """With scales that 16 bits hold. The peak is the same in every matrix, so a fused layer's one scale is too."""
-    weight = (torch.randn(n, K).float() / 20).clamp(-0.2, 0.2).index_fill(1, torch.tensor(0), 0.25)
-    made = quantize_weight(weight * torch.rand(n, 1).index_fill(0, torch.tensor(0), 1), scheme, **options)
-    return QuantizedWeight(scheme, made.values, made.scales.bfloat16().float(), made.zeros, made.group_size)
-
-
-@contextlib.contextmanager
-def shard(rank, size):
-    with contextlib.ExitStack() as stack:
-        for module in ("vllm.model_executor.layers.linear", "vllm.model_executor.parameter"):
-            stack.enter_context(mock.patch(f"{module}.get_tensor_model_parallel_rank", return_value=rank))
-            stack.enter_context(mock.patch(f"{module}.get_tensor_model_parallel_world_size", return_value=size))
-        yield
+pytestmark = pytest.mark.usefixtures("server")
+WIDTHS = 256, 512
 
 
 def load(form, weights, rank=0, size=1, prefix="model.layers.3.mlp.proj"):
@@ -204,13 +90,13 @@ def test_a_layer_compiles_into_one_graph_for_every_batch_size(name):
     ],
 )
 def test_what_is_left_to_vllm_stays_as_vllm_has_it_and_the_log_says_why(activations, prefix, capability, why, caplog):
-    from wattline.vllm_plugin import kernels
+    from wattline.vllm_plugin import reasons
 
-    caplog.set_level("INFO", kernels.log.name)
+    caplog.set_level("INFO", reasons.log.name)
     weight, platform = rounded(256, "fp8", {}), mock.Mock(get_device_capability=lambda: capability)
     with (
-        mock.patch.object(kernels, "current_platform", platform),
-        mock.patch.object(kernels.log, "handlers", [caplog.handler]),
+        mock.patch.object(reasons, "current_platform", platform),
+        mock.patch.object(reasons.log, "handlers", [caplog.handler]),
     ):
         layer = load(compressed("fp8", activations), [weight], prefix=prefix)
     assert not hasattr(layer, "wattline")
@@ -221,3 +107,37 @@ def test_what_is_left_to_vllm_stays_as_vllm_has_it_and_the_log_says_why(activati
 
 def test_graphs_compiled_with_and_without_the_plug_in_are_cached_apart():
     assert vllm.envs.compile_factors()["WATTLINE_KERNELS"]
+
+
+@pytest.mark.parametrize("name", ["fp8", "native block FP8", "AWQ"])
+def test_norms_and_swiglu_go_into_the_gemms_after_them(name):
+    from torch._inductor.compile_fx import compile_fx
+    from vllm import ir
+    from vllm.model_executor.layers.activation import SiluAndMul
+
+    from wattline.vllm_plugin.fusion import FuseInputs
+
+    _, scheme, options, *_ = FORMATS[name]
+    up, down = (load(FORMATS[name], [rounded(K, scheme, options) for _ in range(count)]) for count in (2, 1))
+    weight, called = torch.rand(K, device=DEVICE) + 0.5, []
+
+    def block(x):
+        hidden = down(SiluAndMul.forward_native(up(ir.ops.rms_norm(x, weight, 1e-5))))
+        hidden, residual = ir.ops.fused_add_rms_norm(hidden, x, weight, 1e-5)
+        early, shared = residual * 2, ir.ops.rms_norm(x, weight, 1e-3)  # the last has two readers, and stays
+        return up(hidden), early, down(shared) + shared
+
+    def fuse(graph):
+        FuseInputs()(graph)
+        graph.eliminate_dead_code()
+        called.extend(str(node.target).split(".")[1] for node in graph.nodes if str(node.target).startswith("wattline"))
+
+    torch.compiler.reset()
+    patches = {"post_grad_custom_post_pass": fuse, "force_disable_caches": True}
+    compiled = torch.compile(block, backend=lambda *graph: compile_fx(*graph, config_patches=patches), fullgraph=True)
+    with torch.inference_mode():
+        for tokens in (7, 200):
+            torch._dynamo.mark_dynamic(x := torch.randn(tokens, K, device=DEVICE), 0)
+            for found, expected in zip(compiled(x), block(x), strict=True):
+                assert (found - expected).float().norm() < 0.06 * expected.float().norm()
+    assert sorted(called) == ["matmul", "norm_matmul", "norm_matmul", "swiglu_matmul"]

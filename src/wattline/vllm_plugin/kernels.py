@@ -1,28 +1,24 @@
 """Mixins for vLLM's own linear kernels. Each takes the layers that it can, and leaves the rest to its base class."""
 
 import functools
-import re
 from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
-from vllm import envs
 from vllm.model_executor.utils import replace_parameter
-from vllm.platforms import current_platform
 from vllm.scalar_type import scalar_types
 
 from wattline.kernels import hopper
-from wattline.kernels.dispatch import HOPPER, matmul
+from wattline.kernels.dispatch import HALVES, matmul
 from wattline.kernels.packing import Packed, pack
 from wattline.kernels.records import Activations, QuantizedWeight
+from wattline.kernels.schemes import FP8_BLOCK
+from wattline.kernels.search import TOKEN_COUNTS
 from wattline.kernels.variants import GemmProblem
-from wattline.vllm_plugin import log
-from wattline.vllm_plugin.weights import eight_bit, four_bit
-
-_HALVES = (torch.float16, torch.bfloat16)
-_TOKEN_COUNTS = sorted({step << shift for step in (2, 3) for shift in range(13)})  # between them, every tiling
-_STATIC = "its inputs have a fixed scale, which vLLM applies inside the norm"
+from wattline.vllm_plugin.reasons import FIXED_SCALE, kind_of, say, unsupported_server
+from wattline.vllm_plugin.weights import block_fp8, eight_bit, four_bit
 
 
 class WattlineKernel(ABC):
@@ -38,33 +34,35 @@ class WattlineKernel(ABC):
     def loaded(self, layer: Any) -> tuple[QuantizedWeight, Activations]: ...
 
     @abstractmethod
-    def names(self) -> tuple[str, ...]:
+    def names(self, layer: Any) -> tuple[str, ...]:
         """Of the layer's weight, its scales, and any other parameter that packing replaces."""
 
     def input_quant_key(self) -> Any:
         """Our kernels quantize their own input, so vLLM must not do it in the layer before."""
-        return self._base.input_quant_key() if _unsupported_server() or self.unsupported() else None
+        return self._base.input_quant_key() if unsupported_server() or self.unsupported() else None
 
     @property
     def _base(self) -> Any:
         return super()
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        kind = re.sub(r"\.\d+(?=\.|$)", ".*", getattr(layer, "prefix", "") or "a layer")
-        if why := _unsupported_server() or self.unsupported() or _unsupported_layer(layer):
-            _say(f"{kind} keeps vLLM's {type(self).__name__}: {why}.")
+        kind = kind_of(getattr(layer, "prefix", ""))
+        if why := unsupported_server() or self.unsupported() or _unsupported_layer(layer):
+            say(f"{kind} keeps vLLM's {type(self).__name__}: {why}.")
             self._base.process_weights_after_loading(layer)
             return
         weight, activations = self.loaded(layer)
-        packed, (blocks, channels, *others) = pack(weight), self.names()
-        replace_parameter(layer, blocks, packed.blocks)
+        packed, (blocks, channels, *others) = pack(weight), self.names(layer)
+        # While vLLM loads, PyTorch hands out free memory unsplit, so the packing's own may be 20 MiB too large.
+        torch.cuda.empty_cache()
+        replace_parameter(layer, blocks, packed.blocks.clone())
         replace_parameter(layer, channels, packed.channels)
         for name in others:
             replace_parameter(layer, name, packed.channels.new_empty(0))
         layer.wattline = packed[:5], activations, blocks, channels
         if packed.blocks.is_cuda:
             _compile(hopper.problem_of(1, packed, activations), layer.params_dtype, packed.blocks.device.index)
-        _say(f"{kind} runs on Wattline's {packed.scheme} kernel, as {packed.n} × {packed.k} on this GPU.")
+        say(f"{kind} runs on Wattline's {packed.operands} kernel, as {packed.n} × {packed.k} on this GPU.")
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Any:
         if not hasattr(layer, "wattline"):
@@ -82,28 +80,47 @@ class Fp8Kernel(WattlineKernel):
 
     def unsupported(self) -> str | None:
         inputs = self.config.activation_quant_key.scale
-        return _STATIC if inputs.static else "it is block FP8" if inputs.group_shape.is_per_group() else None
+        return (
+            FIXED_SCALE
+            if inputs.static
+            else "its inputs are scaled in groups"
+            if inputs.group_shape.is_per_group()
+            else None
+        )
 
-    def names(self) -> tuple[str, ...]:
+    def names(self, layer: Any) -> tuple[str, ...]:
         return tuple(self.layer_param_names[:2])
 
     def loaded(self, layer: Any) -> tuple[QuantizedWeight, Activations]:
-        values, scales = (getattr(layer, name).data for name in self.names())
+        values, scales = (getattr(layer, name).data for name in self.names(layer))
         whole = self.config.activation_quant_key.scale.group_shape.is_per_tensor()
         return eight_bit("fp8", values.T, scales, layer.logical_widths), Activations(per="tensor" if whole else "token")
+
+
+class BlockFp8Kernel(WattlineKernel):
+    def unsupported(self) -> str | None:
+        keys = self.config.weight_quant_key, self.config.activation_quant_key
+        shapes = [tuple(key.scale.group_shape) for key in keys]
+        return None if shapes == [(FP8_BLOCK, FP8_BLOCK), (1, FP8_BLOCK)] else f"its blocks are {shapes[0]}"
+
+    def names(self, layer: Any) -> tuple[str, ...]:
+        return "weight", "weight_scale" if getattr(layer, "weight_scale_inv", None) is None else "weight_scale_inv"
+
+    def loaded(self, layer: Any) -> tuple[QuantizedWeight, Activations]:
+        return block_fp8(*(getattr(layer, name).data[None] for name in self.names(layer))), Activations()
 
 
 class Int8Kernel(WattlineKernel):
     layer_param_names: list[str]
 
     def unsupported(self) -> str | None:
-        return _STATIC if self.config.is_static_input_scheme else None
+        return FIXED_SCALE if self.config.is_static_input_scheme else None
 
-    def names(self) -> tuple[str, ...]:
+    def names(self, layer: Any) -> tuple[str, ...]:
         return tuple(self.layer_param_names[:2])
 
     def loaded(self, layer: Any) -> tuple[QuantizedWeight, Activations]:
-        values, scales = (getattr(layer, name).data for name in self.names())
+        values, scales = (getattr(layer, name).data for name in self.names(layer))
         return eight_bit("w8a8", values, scales, layer.logical_widths), Activations(self.config.input_symmetric)
 
 
@@ -116,46 +133,34 @@ class Int4Kernel(WattlineKernel):
         config = self.config
         if config.weight_type != (scalar_types.uint4 if config.zero_points else scalar_types.uint4b8):
             return f"its weights are {config.weight_type}"
-        if config.act_type not in _HALVES:
+        if config.act_type not in HALVES:
             return f"its inputs are {config.act_type}"
         if getattr(config, "has_g_idx", False):
             return "its groups are reordered"
         size = config.partition_weight_shape[0] if config.group_size == -1 else config.group_size
         return f"its groups of {size} are no multiple of 32" if size % 32 else None
 
-    def names(self) -> tuple[str, ...]:
+    def names(self, layer: Any) -> tuple[str, ...]:
         return self.w_q_name, self.w_s_name, *([self.w_zp_name] if self.config.zero_points else [])
 
     def loaded(self, layer: Any) -> tuple[QuantizedWeight, Activations]:
-        packed, scales, *zeros = (getattr(layer, name) for name in self.names())
+        parameters = (getattr(layer, name) for name in self.names(layer))
+        packed, scales, *zeros = (each.data if each.output_dim == 0 else each.data.T for each in parameters)
         k, n = self.config.partition_weight_shape
         return four_bit(packed, scales, zeros[0] if zeros else None, n, k, self.config.group_size), Activations()
-
-
-def _unsupported_server() -> str | None:
-    if tuple(current_platform.get_device_capability() or ()) != HOPPER:
-        return "Wattline's fast kernels need an H100 or H200"
-    return "Wattline's sums depend on the batch size" if envs.VLLM_BATCH_INVARIANT else None
 
 
 def _unsupported_layer(layer: Any) -> str | None:
     if getattr(layer, "prefix", "").endswith("kv_b_proj"):
         return "latent attention reads its weights"
+    if getattr(layer, "is_bmm", False):
+        return "attention multiplies by it head by head"
     if getattr(layer, "input_scale_ub", None) is not None:
         return "its inputs' scales have an upper bound"
-    return None if layer.params_dtype in _HALVES else f"the model runs in {layer.params_dtype}"
+    return None if layer.params_dtype in HALVES else f"the model runs in {layer.params_dtype}"
 
 
 @functools.cache
 def _compile(problem: GemmProblem, dtype: torch.dtype, device: int) -> None:
     """Now, so that no request waits for it."""
-    sized = (
-        GemmProblem(problem.scheme, m, problem.n, problem.k, problem.group_size, problem.zeros) for m in _TOKEN_COUNTS
-    )
-    hopper.compile_ahead(sized, dtype, device)
-
-
-@functools.cache
-def _say(message: str) -> None:
-    """Once for all of a model's blocks."""
-    log.info("%s", message)
+    hopper.compile_ahead((replace(problem, m=m) for m in TOKEN_COUNTS), dtype, device)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from wattline.kernels.compressed_tensors import unpack_nibbles
 from wattline.kernels.records import QuantizedWeight
-from wattline.kernels.schemes import Scheme
+from wattline.kernels.schemes import FP8_BLOCK, Scheme
 
 
 def eight_bit(scheme: Scheme, values: Tensor, scales: Tensor, widths: Sequence[int]) -> QuantizedWeight:
@@ -19,16 +19,21 @@ def eight_bit(scheme: Scheme, values: Tensor, scales: Tensor, widths: Sequence[i
     return QuantizedWeight(scheme, values, scales)
 
 
-def four_bit(packed: Any, scales: Any, zeros: Any | None, n: int, k: int, group_size: int) -> QuantizedWeight:
-    """vLLM brings GPTQ, AWQ and compressed-tensors to one packing, and each parameter says which way round it lies.
+def block_fp8(values: Tensor, scales: Tensor) -> QuantizedWeight:
+    """Matrices `[count, n, k]`, one above the other. A byte for a scale is its exponent."""
+    scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
+    by_channel = scales.repeat_interleave(FP8_BLOCK, dim=1)[:, : values.shape[1]]
+    return QuantizedWeight("fp8", values.flatten(0, 1), by_channel.flatten(0, 1), group_size=FP8_BLOCK)
 
-    Values are packed along the inputs and zero points along the channels. A group size of -1 is the whole row.
-    """
-    points = None if zeros is None else unpack_nibbles(_by_channel(zeros).T, n).T.contiguous()
+
+def four_bit(packed: Tensor, scales: Tensor, zeros: Tensor | None, n: int, k: int, group_size: int) -> QuantizedWeight:
+    """Values packed along the inputs, and zero points along the channels. A group size of -1 is the whole row."""
+    points = None if zeros is None else unpack_nibbles(zeros.T, n).T.contiguous()
     size = k if group_size == -1 else group_size
-    return QuantizedWeight("w4a16", unpack_nibbles(_by_channel(packed), k), _by_channel(scales).float(), points, size)
+    return QuantizedWeight("w4a16", unpack_nibbles(packed, k), scales.float(), points, size)
 
 
-def _by_channel(parameter: Any) -> Tensor:
-    data: Tensor = parameter.data
-    return data if parameter.output_dim == 0 else data.T
+def awq(packed: Tensor, scales: Tensor, zeros: Any, n: int, k: int, group_size: int) -> QuantizedWeight:
+    """Both are packed along the channels, a word's even ones first."""
+    values, points = (unpack_nibbles(each.T, n).reshape(-1, n // 8, 2, 4).mT.flatten(1).T for each in (packed, zeros))
+    return QuantizedWeight("w4a16", values.contiguous(), scales.float(), points.contiguous(), group_size)
