@@ -175,7 +175,7 @@ def _is_filler(columns: list[Cells], last_above: Sequence[str], header: Sequence
     def equal(cells: Sequence[str]) -> Flags:
         same = np.ones(len(columns[0]), dtype=bool)
         for column, cell in zip(columns, cells, strict=False):
-            same &= np.asarray(pc.equal(pc.utf8_ltrim(column, "\ufeff"), cell), dtype=bool)
+            same &= np.asarray(pc.or_(pc.equal(column, cell), pc.equal(column, f"\ufeff{cell}")), dtype=bool)
             if not same.any():
                 break
         return same
