@@ -21,13 +21,14 @@ from wattline.serving.cost.step import ForwardStep, Sequences, StepBatch
 from wattline.serving.cost.step_table import Typical
 from wattline.serving.kv_layout import start_up_bytes
 from wattline.serving.memory import divide_memory
-from wattline.serving.sim.build import build_replica
+from wattline.serving.sim.build import build_replica, for_decode_pool
 from wattline.serving.sim.closed_loop import run_benchmark
 from wattline.workload.model import load_model
 from wattline.workload.steps import weight_bytes
 
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
-CALIBRATION, *HELD_OUT = (VllmResults(folder) for folder in sorted(BENCHMARKS.glob("vllm/results/*")))
+CALIBRATION = VllmResults(BENCHMARKS / "vllm/results/calibration")
+HELD_OUT = [VllmResults(folder) for folder in sorted(BENCHMARKS.glob("vllm/results/heldout-*"))]
 SERVERS = {name: server for results in HELD_OUT for name, server in results.servers.items()}
 
 
@@ -95,6 +96,13 @@ def test_decodes_take_longer_over_their_context_beside_a_prefill():
 
     assert factor(gpu, config) == pytest.approx(1.4, abs=0.15)
     assert [factor("b200", config), factor(gpu, replace(config, engine="trtllm"))] == pytest.approx([1, 1])
+
+
+def test_a_request_that_joins_a_decode_pool_costs_no_prefill_step():
+    model, gpu, config, _ = SERVERS["Phi-4-fp8"]
+    replica = for_decode_pool(build_replica(model, passport_of(gpu).card, config, Typical(1000, 1100)))
+    for cost in (replica.seconds, replica.joules):
+        assert cost.mixed(600, 6e5, 600, 1, 0) == pytest.approx(cost.decoding(600, 1000), rel=0.02)
 
 
 def test_prefills_between_lulls_take_more_energy_than_at_the_power_limit():

@@ -25,7 +25,8 @@ def refit(
     sources = Sources(tables, data, benchmarks)
     operators, kernel_errors = fit_operators(sources)
     fitted, left_out = fit_engines(sources, operators)
-    unfitted = {f"Ours, {each.name}": VllmResults(each).runs() for each in sorted(benchmarks.glob("vllm/results/*"))}
+    ours = [benchmarks / "vllm/results/calibration", *sorted(benchmarks.glob("vllm/results/heldout-*"))]
+    unfitted = {f"Ours, {each.name}": VllmResults(each).runs() for each in ours}
     unfitted |= {
         "dense.csv": published_runs.case_table(data, "dense.csv"),
         _PARALLEL: published_runs.parallel_sample(data),

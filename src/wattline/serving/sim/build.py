@@ -136,11 +136,10 @@ def build_replica(
 
 def for_decode_pool(replica: Replica) -> Replica:
     """The same replica when requests come with their prompts computed, and simply join the next decode step."""
-    seconds = replace(replica.seconds, prompt_step=0.0)
+    plain = {"prompt_step": 0.0, "empty_row": 0.0, "mixed_context": 1.0}
+    replica = replace(replica, seconds=replace(replica.seconds, **plain), joules=replace(replica.joules, **plain))
     limits = replace(replica.limits, mixed=True, keeps=None)
-    return replace(
-        replica, limits=limits, seconds=seconds, launch=LaunchCosts(), prefix_cache=False, prefill_wait_steps=0
-    )
+    return replace(replica, limits=limits, launch=LaunchCosts(), prefix_cache=False, prefill_wait_steps=0)
 
 
 def some_ranks(replica: Replica, ranks: int) -> Replica:

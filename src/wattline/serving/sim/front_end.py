@@ -1,6 +1,5 @@
 """An engine's API server: one event loop, which a request passes on its way in and each token on its way out."""
 
-from collections.abc import Sequence
 from heapq import heapreplace
 
 from msgspec import Struct
@@ -33,14 +32,13 @@ class FrontEnd:
         self._intake_s, self._token_s = slowdown * costs.intake_s, slowdown * costs.token_s
         self._loop_s, self._threads_s = 0.0, [0.0] * costs.tokenizers  # when each is next free
 
-    def ready_s(self, sent_s: float, prompts: Sequence[int]) -> list[float]:
-        """When each of the requests that were sent together reaches the scheduler. Call it in order of time."""
-        threads_s, ready_s = self._threads_s, []
-        read_s = (sent_s if sent_s > self._loop_s else self._loop_s) + SHARED_INTAKE * self._intake_s * len(prompts)
-        for tokens in prompts:
-            read_s += (1 - SHARED_INTAKE) * self._intake_s
-            done_s = (read_s if read_s > threads_s[0] else threads_s[0]) + self._token_s * tokens
-            heapreplace(threads_s, done_s)
-            ready_s.append(done_s)
-        self._loop_s = read_s
-        return ready_s
+    def receive(self, sent_s: float, requests: int) -> None:
+        """Take in so many that were sent together. Call it in order of time, and then `ready_s` for each."""
+        self._loop_s = (sent_s if sent_s > self._loop_s else self._loop_s) + SHARED_INTAKE * self._intake_s * requests
+
+    def ready_s(self, prompt_tokens: int) -> float:
+        """When the next of them reaches the scheduler."""
+        read_s = self._loop_s = self._loop_s + (1 - SHARED_INTAKE) * self._intake_s
+        free_s = self._threads_s[0]
+        heapreplace(self._threads_s, done_s := (read_s if read_s > free_s else free_s) + self._token_s * prompt_tokens)
+        return done_s

@@ -29,7 +29,8 @@ class StepCost(Struct, frozen=True):
     def mixed(self, sequences: int, context: float, rows: float, prompt: float, pairs: float) -> float:
         """A step that decodes `sequences`, which take `rows` of the matmuls, along with `prompt` tokens."""
         base = self.decode[sequences] + self.mixed_context * self.context[sequences] * context
-        weights = self.tokens[total := floor(rows + prompt)] - self.tokens[floor(rows)]
+        tokens, total = self.tokens, floor(rows + prompt)
+        weights = tokens[total] - tokens[floor(rows)]
         if total > RAGGED_FROM:
             weights += self.empty_row * (-total % CLUSTER_ROWS)
         return base + weights + self.prompt_token * prompt + self.prompt_pair * pairs + self.prompt_step

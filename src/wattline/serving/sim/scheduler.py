@@ -83,7 +83,7 @@ class Scheduler:
         limits = self.limits
         running = len(self.decoding)
         budget: float = limits.max_step_tokens - (running if limits.mixed else 0)
-        while budget > 0 and (request := self._prefilling or self._admit(running)):
+        while budget > 0 and (request := self._prefilling or (self._admit(running) if self.waiting else None)):
             left = request.prompt_tokens + request.generated - request.computed
             chunks.append((request, left if left <= budget else budget))
             self._prefilling = None if left <= budget else request

@@ -77,7 +77,7 @@ class Stepper:
     def submit(self, request: Request, sent_s: float) -> None:
         """In order of time. One whose cache is already there does not pass the API server."""
         self._times.sent_s[request.id] = sent_s
-        if sent_s != self._sent_s:
+        if self._sent and sent_s != self._sent_s:
             self._hand_on()
         if request.computed:
             heappush(self._coming, (sent_s, next(self._order), request))
@@ -87,9 +87,10 @@ class Stepper:
 
     def _hand_on(self) -> None:
         if sent := self._sent:
-            ready_s = self._front_end.ready_s(self._sent_s, [request.prompt_tokens for request in sent])
-            for place, request in enumerate(sent):
-                heappush(self._coming, (ready_s[place], next(self._order), request))
+            front_end = self._front_end
+            front_end.receive(self._sent_s, len(sent))
+            for request in sent:
+                heappush(self._coming, (front_end.ready_s(request.prompt_tokens), next(self._order), request))
             sent.clear()
 
     def close(self) -> None:
