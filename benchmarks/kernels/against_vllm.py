@@ -2,6 +2,7 @@
 
     python -m benchmarks.kernels.against_vllm --out rows.jsonl     measure; exits 1 if a target is missed
     python -m benchmarks.kernels.against_vllm --show rows.jsonl    print the tables of an earlier run
+    python -m benchmarks.kernels.against_vllm --gains rows.jsonl   replace the gains that `plan --plugin` counts on
     python -m benchmarks.kernels.against_vllm --warm 0 8           only compile the first of 8 parts of what runs
 
 All get the same lifelike values, quantize their own inputs, and are checked against the unquantized result. Calls are
@@ -19,7 +20,7 @@ import time
 import traceback
 from collections import defaultdict
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 
 from benchmarks.kernels.matmul import print_table, print_targets
 from benchmarks.kernels.shapes import EXPERT_LAYERS, FITTED, UNSEEN
@@ -28,6 +29,14 @@ OURS, FEW, MANY = "Wattline", (1, 16, 64, 128), (512, 4096)
 EXPERT_TOKENS = (1, 8, 32, 128, 512, 4096)
 WORST_ERROR = {"w8a8": 0.03, "fp8": 0.06, "fp8_block": 0.06, "w4a16": 0.15}
 BYTES = {"w4a16": 0.5 + 2 / 128}  # a weight; the rest have one
+KERNELS = {  # as predictions name them
+    "gemm_int8": "w8a8",
+    "gemm_fp8": "fp8",
+    "gemm_fp8_block": "fp8_block",
+    "gemm_w4a16": "w4a16",
+    "experts_fp8": "fp8_block",
+    "experts_w4a16": "w4a16",
+}
 PAST_L2_BYTES = 500e6
 # At the power limit the clock swings once a second, and a run's second half counts. On so tall a weight, our quicker
 # quantization of the inputs gains least.
@@ -190,9 +199,13 @@ def targets(rows):
     return [(what, reduce(found), bound, True) for what, found, reduce, bound in reached if found]
 
 
+def read(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
 def show(path):
     """Prints Markdown, and returns whether every target holds."""
-    rows = list(compared([json.loads(line) for line in path.read_text().splitlines()]))
+    rows = list(compared(read(path)))
     print(
         f"{rows[0]['gpu']}. The fastest peer's time over ours: geometric mean (worst), and our share of the ceiling.\n"
     )
@@ -205,6 +218,23 @@ def show(path):
                 lines.append((f"{label}, `{scheme}`", ", ".join(sorted({row["peer"] for row in own})), *cells))
         print_table(("Tokens", "Fastest peers", *counts), lines)
     return print_targets(targets(rows))
+
+
+def write_gains(path):
+    """For predictions. Times are summed over the shapes, since the largest take most of a step, and gain least."""
+    from wattline.serving.cost.plugin import GAINS_FILE
+
+    rows, gains = list(compared(read(path))), {}
+    for kernel, scheme in KERNELS.items():
+        own = [row for row in rows if row["scheme"] == scheme and ("top" in row) == kernel.startswith("experts")]
+        by_tokens = {m: [row for row in own if row["m"] == m] for m in sorted({row["m"] for row in own})}
+        gains[kernel] = {
+            m: round(fmean([row["gain"] for row in some], [row["us"] for row in some]), 2)
+            for m, some in by_tokens.items()
+        }
+    GAINS_FILE.write_text(
+        "{\n" + ",\n".join(f' "{name}": {json.dumps(each)}' for name, each in gains.items()) + "\n}\n"
+    )
 
 
 def _cell(rows):
@@ -221,7 +251,11 @@ def main():
     what.add_argument("--out", type=Path)
     what.add_argument("--show", type=Path)
     what.add_argument("--warm", type=int, nargs=2, metavar=("PART", "PARTS"))
+    what.add_argument("--gains", type=Path)
     options = parser.parse_args()
+    if options.gains:
+        write_gains(options.gains)
+        return
     if not options.show:
         measure(options.out, options.warm)
     if not options.warm:

@@ -16,14 +16,14 @@ PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text
 
 @pytest.mark.parametrize("setting", ["", "0"])
 def test_installed_and_not_asked_for_it_loads_nothing(setting, monkeypatch):
-    monkeypatch.setenv(vllm_plugin.SWITCH, setting)
+    monkeypatch.setenv("WATTLINE_KERNELS", setting)
     entry = PROJECT["entry-points"]["vllm.general_plugins"]["wattline"]
     code = f"import pkgutil, sys; pkgutil.resolve_name({entry!r})(); print({{'torch', 'vllm'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 def test_an_unchecked_release_keeps_its_kernels_and_says_why(monkeypatch, caplog):
-    monkeypatch.setenv(vllm_plugin.SWITCH, "1")
+    monkeypatch.setenv("WATTLINE_KERNELS", "1")
     monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.3.6")
     monkeypatch.setattr(vllm_plugin.log, "handlers", [caplog.handler])
     register()
@@ -32,6 +32,6 @@ def test_an_unchecked_release_keeps_its_kernels_and_says_why(monkeypatch, caplog
 
 
 def test_a_misspelt_switch_is_refused(monkeypatch):
-    monkeypatch.setenv(vllm_plugin.SWITCH, "fp8")
+    monkeypatch.setenv("WATTLINE_KERNELS", "fp8")
     with pytest.raises(ValueError, match="must be 1 or 0"):
         register()

@@ -78,6 +78,7 @@ def plan_serving(
     draft: Annotated[
         Name | Model | None, Option(metavar="MODEL", help="Default: the model's own layer, or else an EAGLE head.")
     ] = None,
+    plugin: Annotated[bool, Option(help="Also try vLLM on Wattline's kernels, installed beside it.")] = False,
     mtp: Annotated[bool, Option(help="Try the model's own multi-token prediction.")] = True,
     split_pools: Annotated[
         bool | None,
@@ -179,6 +180,7 @@ def plan_serving(
         prefix_cache=prefix_cache,
         kv_offload_gib=kv_offload,
         speculation=_speculation(served, speculate, share(acceptance, "--acceptance", high=True), draft, mtp),
+        plugin=plugin,
         mtp=mtp,
         disaggregated=bool(split_pools) if kv_offload else split_pools,
         transfer_gbit_s=transfer_gbit,

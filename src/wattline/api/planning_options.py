@@ -112,6 +112,7 @@ def _as_current(plan: Plan, path: Path | None) -> Current:
         routing=best.routing,
         speculation=best.setup.speculation,
         kv_offload_gib=best.setup.kv_offload_gib,
+        plugin=best.setup.plugin,
         prefill=best.prefill,
         price=best.price,
         **{key: getattr(best.setup, key) for key in kept},

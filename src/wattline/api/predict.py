@@ -33,6 +33,7 @@ def predict_performance(
     dp: Annotated[int | None, Option(help="serve, memory: ranks of data-parallel attention.")] = None,
     ep: Annotated[int | None, Option(help="serve: the expert-parallel size.")] = None,
     mtp: Annotated[int | None, Option(help="serve: draft tokens of multi-token prediction.")] = None,
+    plugin: Annotated[bool, Option(help="serve: vLLM runs on Wattline's kernels.")] = False,
     concurrency: Annotated[int | None, Option(help="serve: clients in a closed loop.")] = None,
     requests: Annotated[int | None, Option(help="serve: that they send in all. Default: 10 each.")] = None,
     input_tokens: Annotated[int | None, Option(help="serve: a request's prompt.")] = None,
@@ -51,7 +52,7 @@ def predict_performance(
         "model": model, "gpu": gpu, "kind": kind, "batch": batch, "context": context, "dtype": dtype,
         "power_limit_w": power_limit, "clock_mhz": clock, "coolant_c": coolant, "engine": engine, "weights": weights,
         "kv": kv, "tp": tp, "concurrency": concurrency, "input_tokens": input_tokens, "output_tokens": output_tokens,
-        "requests": requests, "dp": dp, "ep": ep, "mtp": mtp,
+        "requests": requests, "dp": dp, "ep": ep, "mtp": mtp, "plugin": plugin or None,
     }  # fmt: skip
     given = {name: value for name, value in flags.items() if value is not None}
     if cases is not None:

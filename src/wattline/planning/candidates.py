@@ -19,6 +19,7 @@ from wattline.planning.steady_state import request_s
 from wattline.serving.calibration.accuracy import Trust, trust
 from wattline.serving.calibration.deployment import newest_version
 from wattline.serving.configuration import Configuration, Speculation, check_config, default_kv, keeps_cache, own_drafts
+from wattline.serving.cost.plugin import why_no_plugin
 from wattline.serving.cost.step import Floats
 from wattline.serving.cost.step_table import Typical
 from wattline.serving.engines import CHECKED_VERSIONS, policy_of
@@ -131,6 +132,13 @@ class CandidateBuilder:
         kept = [(gpu, base) for gpu, base in bases if keeps_cache(gpu.passport.card, base)]
         if not kept:
             raise UserError(f"{question.gpus[0].name} has no FP8, which this engine needs for --kv fp8; use --kv bf16")
+        if question.plugin:
+            needs = [why_no_plugin(model, gpu.passport.card, base) for gpu, base in kept]
+            if all(needs):
+                raise UserError(f"Wattline's plug-in needs {needs[0]}; ask for that, or drop --plugin")
+            kept += [
+                (gpu, replace(base, plugin=True)) for (gpu, base), need in zip(kept, needs, strict=True) if not need
+            ]
         for gpu, base in kept:
             for split in parallel_configs(question, gpu.passport.card, base, partial(self._has_room, gpu)):
                 choices = self._power_limits(gpu), self._prefix_caches(split), self._speculations(split)

@@ -38,7 +38,7 @@ def current_layout(search: FleetSearch, gpu: Gpu, current: Current) -> FleetLayo
     question, config = search.question, replace(search.builder.base_config(), memory_fraction=None)
     if current.engine not in (None, config.engine):
         config = replace(config, engine=current.engine, engine_version="unknown")
-    keys = "kv", "tp", "pp", "ep", "dp", "max_step_tokens", "power_limit_w", "kv_offload_gib"
+    keys = "kv", "tp", "pp", "ep", "dp", "max_step_tokens", "power_limit_w", "kv_offload_gib", "plugin"
     stated = {key: getattr(current, key) for key in keys}
     config = replace(config, weights=current.weights or config.weights, speculation=current.speculation, **stated)
     check_config(question.model, config)

@@ -87,6 +87,7 @@ class Current(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_step_tokens: int = 8192
     power_limit_w: float | None = None
     kv_offload_gib: float = 0.0
+    plugin: bool = False
     routing: Routing | None = None
     speculation: Speculation | None = None
     prefill: PrefillPool | None = None  # of an earlier plan that was disaggregated
@@ -117,6 +118,7 @@ class PlanQuestion(Struct, frozen=True, kw_only=True, eq=False):
     prefix_cache: bool = True
     kv_offload_gib: float = 0.0  # of host memory for each GPU
     speculation: Speculation | None = None
+    plugin: bool = False  # try vLLM on Wattline's kernels
     mtp: bool = True  # try the model's own multi-token prediction
     disaggregated: bool | None = None  # also try prefill and decode on pools of their own; none: where that can win
     transfer_gbit_s: float = 400.0

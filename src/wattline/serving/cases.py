@@ -14,6 +14,7 @@ from wattline.physics.card import Card
 from wattline.serving.calibration.accuracy import trust
 from wattline.serving.configuration import Configuration, Engine, check_config, cuts_groups, own_drafts, tp_sizes
 from wattline.serving.cost.cooling import most_power_w
+from wattline.serving.cost.plugin import why_no_plugin
 from wattline.serving.cost.step import EngineCosts
 from wattline.serving.cost.step_table import Typical
 from wattline.serving.engines import default_limits, policy_of
@@ -52,6 +53,7 @@ class ServeCase(Struct, frozen=True, kw_only=True, tag_field="kind", tag="serve"
     mtp: Annotated[int, Meta(ge=0, le=16)] = 0  # tokens a step that the model's own multi-token prediction drafts
     acceptance: Annotated[float, Meta(ge=0, le=1)] | None = None  # of each; none: see `own_drafts`
     power_limit_w: float | None = None
+    plugin: bool = False  # vLLM runs on Wattline's kernels
 
 
 class MemoryCase(Struct, frozen=True, kw_only=True, tag_field="kind", tag="memory", forbid_unknown_fields=True):
@@ -190,7 +192,10 @@ def serve_config(case: ServeCase, model: Model, card: Card) -> Configuration:
         max_length=case.input_tokens + case.output_tokens,
         power_limit_w=case.power_limit_w,
         prefix_cache=not model.has_state or policy_of(case.engine, case.engine_version).hybrid_prefix_cache,
+        plugin=case.plugin,
     )
+    if case.plugin and (need := why_no_plugin(model, card, config)):
+        raise UserError(f"Wattline's plug-in needs {need}; ask for that, or drop --plugin")
     return replace(config, max_step_tokens=max(step_tokens, least_step_tokens(model, config)))
 
 

@@ -69,6 +69,7 @@ class Configuration(Struct, frozen=True):
     prefill_wait_steps: int = 0  # that a prompt may wait for others to share its step: see `sim/admission.py`
     kv_offload_gib: float = 0.0  # of host memory for each GPU, which keeps prefixes that leave its cache
     graph_tokens: int | None = None  # of vLLM's largest CUDA graph; none: its default
+    plugin: bool = False  # vLLM runs on Wattline's kernels
 
     @property
     def stage_gpus(self) -> int:
@@ -91,7 +92,7 @@ class Configuration(Struct, frozen=True):
         draft = [f"MTP {drafts.tokens}" if drafts.mtp else f"{drafts.tokens} drafted a step"] if drafts else []
         uncached = [] if self.prefix_cache else ["no prefix cache"]
         offloaded = [f"{self.kv_offload_gib:g} GiB a GPU offloaded"] if self.kv_offload_gib else []
-        precision = f"{self.weights} weights", f"{self.kv} KV"
+        precision = f"{self.weights} weights", f"{self.kv} KV", *["Wattline's kernels"] * self.plugin
         return ", ".join([*parallel, *precision, *uncached, *offloaded, *draft, *limit])
 
 

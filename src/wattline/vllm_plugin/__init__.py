@@ -2,5 +2,4 @@
 
 import logging
 
-SWITCH = "WATTLINE_KERNELS"
 log = logging.getLogger("vllm.wattline")  # vLLM shows only its own loggers

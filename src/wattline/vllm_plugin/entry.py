@@ -3,9 +3,8 @@
 import importlib.metadata
 import os
 
-from wattline.vllm_plugin import SWITCH, log
-
-CHECKED_RELEASES = [f"0.{minor}" for minor in range(26, 37)]
+from wattline.core.plugin import PLUGIN_RELEASES, SWITCH
+from wattline.vllm_plugin import log
 
 
 def register() -> None:
@@ -16,8 +15,8 @@ def register() -> None:
     if setting not in ("1", "true"):
         raise ValueError(f"{SWITCH} must be 1 or 0, not {setting!r}")
     version = importlib.metadata.version("vllm")
-    if ".".join(version.split(".")[:2]) not in CHECKED_RELEASES:
-        checked = f"{CHECKED_RELEASES[0]} to {CHECKED_RELEASES[-1]}"
+    if ".".join(version.split(".")[:2]) not in PLUGIN_RELEASES:
+        checked = f"{PLUGIN_RELEASES[0]} to {PLUGIN_RELEASES[-1]}"
         log.warning("Every layer keeps vLLM's kernel: Wattline's plug-in knows vLLM %s, not %s.", checked, version)
         return
     from wattline.vllm_plugin.install import install

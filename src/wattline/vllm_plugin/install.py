@@ -11,7 +11,8 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import PlatformEnum
 
 import wattline
-from wattline.vllm_plugin import SWITCH, log
+from wattline.core.plugin import SWITCH
+from wattline.vllm_plugin import log
 from wattline.vllm_plugin.experts import take_over
 from wattline.vllm_plugin.kernels import BlockFp8Kernel, Fp8Kernel, Int4Kernel, Int8Kernel
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from wattline.core.plugin import SWITCH
 from wattline.planning.deploy.pools import ReplicaPool
 from wattline.planning.deploy.words import HEAD_ADDR, HOST_ADDR, NODE_RANK, Invocation, Variable, Word, flags
 from wattline.serving.configuration import Engine
@@ -69,6 +70,7 @@ def _vllm(pool: ReplicaPool) -> Invocation:
         values["kv-offloading-backend"] = "native"
         values["disable-hybrid-kv-cache-manager"] = is_before(pool.version, "0.22")
     env: dict[str, Word] = {"VLLM_NIXL_SIDE_CHANNEL_HOST": HOST_ADDR} if pool.role else {}
+    env |= {SWITCH: "1"} if config.plugin else {}
     if pool.nodes > 1:
         values |= {"nnodes": pool.nodes, "node-rank": NODE_RANK, "master-addr": HEAD_ADDR}
     # From 0.35 it takes the all-to-all over a rack's NVLink by itself.

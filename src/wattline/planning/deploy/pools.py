@@ -67,6 +67,8 @@ class ReplicaPool(Struct, frozen=True):
         version = re.sub(r"^(\d+\.\d+)$", r"\1.0", version)
         if self.config.engine == "trtllm":
             return f"nvcr.io/nvidia/tensorrt-llm/release:{version}"
+        if self.config.plugin:
+            return "VLLM_WITH_WATTLINE_IMAGE"
         if self.config.engine == "vllm":
             return f"vllm/vllm-openai{'-rocm' * amd}:v{version}"
         return "SGLANG_ROCM_IMAGE" if amd else f"lmsysorg/sglang:v{version}"  # those tags name ROCm's release too
@@ -118,7 +120,11 @@ class ReplicaPool(Struct, frozen=True):
         if self.draft in ("DRAFT_HEAD", "DRAFT_MODEL"):
             what = "the model's EAGLE-3 head" if self.draft == "DRAFT_HEAD" else "the draft model"
             notes.append(f"Put the id or folder of {what} for {self.draft}.")
-        if contained and ":" not in self.image:
+        if config.plugin and contained:
+            notes.append(f"Put an image of vLLM {self.version} with Wattline's gpu extra in it for {self.image}.")
+        elif config.plugin:
+            notes.append("Install Wattline's gpu extra beside vLLM, or vLLM runs its own kernels and is slower.")
+        elif contained and ":" not in self.image:
             notes.append(f"Put SGLang's image for this GPU and your ROCm release for {self.image}.")
         if self.card.architecture == "volta":
             notes.append("Current releases of the engines need a newer GPU: this one takes an old release.")

@@ -17,6 +17,7 @@ _SMALL_MODEL = 2e9  # parameters
 _UNMEASURED_KERNELS = 0.3
 _UNMEASURED_MODEL = 0.3
 _UNMEASURED_FEATURE = 0.15
+_PLUGIN = 0.05
 
 
 class Trust(Struct, frozen=True):
@@ -67,6 +68,8 @@ def trust(model: Model, passport: Passport, config: Configuration, *, disaggrega
         doubts.append(
             (_UNMEASURED_FEATURE, f"multi-token prediction is taken to give {gain}, which varies with the text")
         )
+    if config.plugin:
+        doubts.append((_PLUGIN, "the gain of Wattline's plug-in was measured on one H200, with vLLM 0.26"))
     if disaggregated:
         doubts.append((_UNMEASURED_FEATURE, "disaggregated prefill and decode were checked on few runs, in TPOT only"))
     if NODE_GPUS < config.gpus <= domain_gpus(card):

@@ -103,6 +103,7 @@ class Subject(Struct, frozen=True, kw_only=True):
     power_limit_w: float | None
     drafted_tokens: int
     dp: int = 1
+    plugin: bool = False
 
     def same(self, other: "Subject") -> bool:
         """A model is known by its size, since it goes by many names; a GPU by its product, listed since or not."""
@@ -188,6 +189,7 @@ def subject_of(model: Model, passport: Passport, config: Configuration) -> Subje
         drafted_tokens=config.speculation.tokens if config.speculation else 0,
         **{name: getattr(config, name) for name in ("engine", "engine_version", "weights", "kv", "tp", "pp", "ep")},
         dp=config.dp,
+        plugin=config.plugin,
         power_limit_w=config.power_limit_w,
     )
 

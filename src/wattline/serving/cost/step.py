@@ -14,6 +14,7 @@ from wattline.serving.configuration import Configuration, domain_gpus
 from wattline.serving.cost.collectives import AllReduceFit, AllToAllFit, Fabric
 from wattline.serving.cost.host import HostCosts, Launches
 from wattline.serving.cost.kernels import KernelFit, kernel_demand, with_own_gemms
+from wattline.serving.cost.plugin import with_plugin
 from wattline.serving.engines import policy_of
 from wattline.workload.model import Model
 from wattline.workload.ops import ELEMENT_BYTES, Kernel, Op, Size
@@ -77,6 +78,9 @@ class ForwardStep(Struct, frozen=True):
         found = {
             name: [kernel_demand(self.card, op, fits[op.kernel], gap_us) for op in ops] for name, ops in parts.items()
         }
+        if self.config.plugin:
+            timed = zip(found["gemms"], parts["gemms"], strict=True)
+            found["gemms"] = [with_plugin(each, op.kernel, batch.tokens, self.model, self.config) for each, op in timed]
         waiting_s = self._collectives_s(batch)
         waiting_j = self.card.energy.busy_w * waiting_s  # the SMs spin on their peers' flags
         return found | {"collectives": [Demand(waiting_s, 0.0, 0.0, 0.0, 0.0, waiting_j, 0.0)]}
