@@ -1,5 +1,6 @@
 """vLLM's own linear layers, loaders and choice of kernel, with the plug-in on. These run wherever vLLM is installed."""
 
+import sys
 from unittest import mock
 
 import pytest
@@ -38,6 +39,11 @@ def load(form, weights, rank=0, size=1, prefix="model.layers.3.mlp.proj"):
 
 def assert_close(found, expected):
     assert (found.cpu().float() - expected.float()).norm() < 0.005 * expected.float().norm()
+
+
+def test_a_cached_graph_finds_its_operators_before_any_pass_has_run():
+    assert "wattline.vllm_plugin.fusion" not in sys.modules
+    assert all(hasattr(torch.ops.wattline, name) for name in ("matmul", "norm_matmul", "swiglu_matmul"))
 
 
 @pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)

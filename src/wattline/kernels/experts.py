@@ -66,11 +66,8 @@ def _padded(weight: QuantizedWeight, n: int) -> QuantizedWeight:
         raise UserError("w8a8 experts must be symmetric")
 
     def with_zeros(rows: Tensor) -> Tensor:
-        return (
-            pad(rows.view(torch.int8).reshape(len(rows) // n, n, -1), (0, 0, 0, -n % BLOCK_N))
-            .flatten(0, 1)
-            .view(rows.dtype)
-        )
+        matrices = rows.view(torch.int8).reshape(len(rows) // n, n, -1)
+        return pad(matrices, (0, 0, 0, -n % BLOCK_N)).flatten(0, 1).view(rows.dtype)
 
     channels = torch.arange(len(weight.values), device=weight.scales.device).view(-1, n)
     kept = torch.cat([channels, channels[:, -1:].expand(-1, -n % BLOCK_N)], dim=1)  # the padding has the last scales

@@ -8,7 +8,6 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from vllm.compilation.passes.inductor_pass import InductorPass
 
-import wattline.kernels.fused  # noqa: F401
 from wattline.vllm_plugin.reasons import say
 
 aten, ours = torch.ops.aten, torch.ops.wattline

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.platforms import current_platform
 from vllm.platforms.interface import PlatformEnum
 
-import wattline
+import wattline.kernels.fused  # a graph from the cache calls its operators, though no pass has run
 from wattline.core.plugin import SWITCH
 from wattline.vllm_plugin import log
 from wattline.vllm_plugin.experts import take_over
