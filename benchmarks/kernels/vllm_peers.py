@@ -15,7 +15,8 @@ from benchmarks.kernels.shards import shard
 from benchmarks.kernels.vllm_experts import load_experts
 from wattline.kernels import Activations, QuantizedWeight, QuantLinear
 from wattline.kernels import compressed_tensors as layout
-from wattline.kernels.experts import mix, pack_experts
+from wattline.kernels.dispatch import mix
+from wattline.kernels.experts import pack_experts
 from wattline.kernels.rounding import quantize_weight
 
 OURS, BF16, INT4 = "Wattline", torch.bfloat16, scalar_types.uint4b8

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from wattline.core.errors import UserError
 from wattline.kernels import Activations, QuantizedWeight, reference
-from wattline.kernels.experts import mix, pack_experts
+from wattline.kernels.dispatch import mix
+from wattline.kernels.experts import pack_experts
 from wattline.kernels.rounding import quantize_weight
 from wattline.kernels.variants import GemmProblem
 

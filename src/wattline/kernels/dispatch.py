@@ -1,4 +1,4 @@
-"""Sends a GEMM to the kernel that suits its device and shape."""
+"""Sends a GEMM, or a layer of experts, to the kernel that suits its device and shape."""
 
 import functools
 import warnings
@@ -10,6 +10,7 @@ from torch import Tensor
 from wattline.core.errors import UserError
 from wattline.core.extras import require
 from wattline.kernels import reference
+from wattline.kernels.experts import PackedExperts, mix_by_reference
 from wattline.kernels.packing import Packed, unpack
 from wattline.kernels.records import Activations
 from wattline.kernels.schemes import Scheme
@@ -32,6 +33,16 @@ def matmul(x: Tensor, weight: Packed, activations: Activations, bias: Tensor | N
     spec = activations.symmetric, activations.per == "tensor", activations.scale, activations.zero
     out: Tensor = torch.ops.wattline.matmul(x, bias, *weight, *spec)
     return out
+
+
+def mix(x: Tensor, experts: PackedExperts, ids: Tensor, weights: Tensor) -> Tensor:
+    """The sum of each token's experts `ids[m, top]`, by `weights`. An id out of range adds nothing."""
+    if x.is_cpu or not len(x):
+        return mix_by_reference(x, experts, ids, weights)
+    from wattline.kernels import grouped
+
+    with torch.cuda.device(x.device.index):
+        return grouped.mix(x, experts, ids, weights)
 
 
 def layer_of(*arguments: Any) -> tuple[Packed, Activations]:

@@ -1,4 +1,4 @@
-"""A layer of SwiGLU experts: its packed weights, what it computes, and where it runs."""
+"""A layer of SwiGLU experts: its packed weights, and what it computes."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from wattline.kernels.records import Activations, QuantizedWeight
 MOST_EXPERTS = 1024  # cuda/route.cu gives each a thread
 
 
-class Experts(NamedTuple):
+class PackedExperts(NamedTuple):
     """Each stack holds the experts one after another, padded with channels of zeros to whole blocks."""
 
     size: int  # experts
@@ -23,7 +23,7 @@ class Experts(NamedTuple):
     down: Packed
 
 
-def pack_experts(batches: Iterable[tuple[QuantizedWeight, QuantizedWeight]]) -> Experts:
+def pack_experts(batches: Iterable[tuple[QuantizedWeight, QuantizedWeight]]) -> PackedExperts:
     """From a few experts at a time, which bounds the memory: their gate and up projections in turn, and their down."""
     firsts, seconds, size = [], [], 0
     for gate_up, down in batches:
@@ -35,20 +35,10 @@ def pack_experts(batches: Iterable[tuple[QuantizedWeight, QuantizedWeight]]) -> 
         size += rows // (2 * inner)
     if not 1 <= size <= MOST_EXPERTS:
         raise UserError(f"a layer has 1 to {MOST_EXPERTS} experts, not {size}")
-    return Experts(size, _stacked(firsts), _stacked(seconds))
+    return PackedExperts(size, _stacked(firsts), _stacked(seconds))
 
 
-def mix(x: Tensor, experts: Experts, ids: Tensor, weights: Tensor) -> Tensor:
-    """The sum of each token's experts `ids[m, top]`, by `weights`. An id out of range adds nothing."""
-    if x.is_cpu or not len(x):
-        return mix_by_reference(x, experts, ids, weights)
-    from wattline.kernels import grouped
-
-    with torch.cuda.device(x.device.index):
-        return grouped.mix(x, experts, ids, weights)
-
-
-def mix_by_reference(x: Tensor, experts: Experts, ids: Tensor, weights: Tensor) -> Tensor:
+def mix_by_reference(x: Tensor, experts: PackedExperts, ids: Tensor, weights: Tensor) -> Tensor:
     results = x.new_zeros(*ids.shape, x.shape[1], dtype=torch.float32)
     for expert in set(ids.flatten().tolist()) & set(range(experts.size)):
         tokens, places = torch.where(ids == expert)

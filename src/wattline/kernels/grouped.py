@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from wattline.kernels import driver, hopper, nvrtc
-from wattline.kernels.experts import Experts
+from wattline.kernels.experts import PackedExperts
 from wattline.kernels.inputs import prepare
 from wattline.kernels.records import Activations
 from wattline.kernels.search import expert_variants
@@ -25,7 +25,7 @@ _DYNAMIC = Activations()
 
 
 def mix(
-    x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, variants: tuple[Variant, Variant] | None = None
+    x: Tensor, experts: PackedExperts, ids: Tensor, weights: Tensor, variants: tuple[Variant, Variant] | None = None
 ) -> Tensor:
     """`x` is 16-bit and on the current device. The two GEMMs' variants have the same tokens a tile."""
     ids, weights = ids.int().contiguous(), weights.float().contiguous()
@@ -41,7 +41,7 @@ def mix(
     return _combine(results, rows, weights, x.shape[1])
 
 
-def problems_of(pairs: int, experts: Experts) -> tuple[GemmProblem, GemmProblem]:
+def problems_of(pairs: int, experts: PackedExperts) -> tuple[GemmProblem, GemmProblem]:
     size, stacks = experts.size, (experts.gate_up, experts.down)
     first, second = (GemmProblem(s.operands, pairs, s.n // size, s.k, s.stored_group, experts=size) for s in stacks)
     return first, second

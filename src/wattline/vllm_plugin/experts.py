@@ -11,8 +11,8 @@ from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CO
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from wattline.kernels import grouped
-from wattline.kernels.dispatch import HALVES
-from wattline.kernels.experts import MOST_EXPERTS, Experts, mix, pack_experts
+from wattline.kernels.dispatch import HALVES, mix
+from wattline.kernels.experts import MOST_EXPERTS, PackedExperts, pack_experts
 from wattline.kernels.packing import Packed
 from wattline.kernels.records import QuantizedWeight
 from wattline.kernels.schemes import FP8_BLOCK
@@ -56,7 +56,7 @@ def take_over(method: Any, layer: Any) -> None:
 class WattlineExperts(FusedMoEMethodBase):  # type: ignore[misc]
     """vLLM still routes the tokens, runs any shared experts, and adds up across GPUs."""
 
-    def __init__(self, moe: Any, experts: Experts) -> None:
+    def __init__(self, moe: Any, experts: PackedExperts) -> None:
         super().__init__(moe)
         self._size, self._stacks = experts.size, (experts.gate_up[:5], experts.down[:5])
 
@@ -72,7 +72,7 @@ class WattlineExperts(FusedMoEMethodBase):  # type: ignore[misc]
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:
         gate_up = Packed(*self._stacks[0], layer.w13_weight, layer.w13_scales)
         down = Packed(*self._stacks[1], layer.w2_weight, layer.w2_scales)
-        return mix(x, Experts(self._size, gate_up, down), topk_ids, topk_weights)
+        return mix(x, PackedExperts(self._size, gate_up, down), topk_ids, topk_weights)
 
 
 def _unsupported_layer(layer: Any) -> str | None:
