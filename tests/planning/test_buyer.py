@@ -114,6 +114,11 @@ def test_a_disaggregated_plan_can_be_the_current_one(trace):
     assert switch.verdict.startswith("Stay")
 
 
+def test_a_plan_as_the_current_fleet_keeps_its_memory_fraction_and_prefix_cache(trace):
+    found = plan(trace, memory_fraction=0.5, prefix_cache=False)
+    assert plan(trace, current=found).switch.current.setup == found.best.setup
+
+
 def test_experts_that_would_wait_for_their_launches_get_larger_graphs():
     def planned(model="qwen3-30b-a3b", **changes):
         traffic = {"rate": 10, "input_tokens": "1000+-600", "output_tokens": 30}
@@ -122,7 +127,7 @@ def test_experts_that_would_wait_for_their_launches_get_larger_graphs():
     found = planned()
     assert "--max-num-batched-tokens 2048 --max-cudagraph-capture-size 2048" in found.launch[-1]
     current = planned(current=f"replicas={found.best.replicas}").switch.current
-    assert current.setup.graph_tokens is None
+    assert (current.setup.graph_tokens, planned(current=found).switch.current.setup) == (None, found.best.setup)
     assert current.ttft_ms.p50.value > 1.5 * found.best.ttft_ms.p50.value
     for other in (planned("llama-3.1-8b"), planned(input_tokens=100), planned(engine_version="0.19.0")):
         assert "cudagraph" not in other.launch[-1]

@@ -46,3 +46,11 @@ def test_a_plan_takes_it_for_an_slo_that_stock_vllm_misses_and_says_how_to_start
     assert "vllm/vllm-openai" not in (tmp_path / "deploy/kubernetes.yaml").read_text()  # which lacks Wattline
     with pytest.raises(UserError, match=r"needs vLLM 0\.26 to 0\.36"):
         wattline.plan_serving("llama-3.1-8b", plugin=True, engine_version="0.25.1", **question)
+
+
+def test_a_current_fleet_cannot_claim_it_on_another_gpu():
+    question = {"gpu": "b200", "weights": "fp8", "tp": 1, "pp": 1, "rate": 1, "input_tokens": 64, "output_tokens": 8}
+    with pytest.raises(UserError, match="needs an H100 or H200"):
+        wattline.plan_serving(
+            "llama-3.1-8b", ttft="1s", charts=False, current="replicas=1,plugin=true,weights=fp8", **question
+        )

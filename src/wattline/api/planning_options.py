@@ -12,7 +12,7 @@ from wattline.core.files import convert
 from wattline.passport.datasheets import DATASHEETS
 from wattline.planning.plan_folder import planned_gpu
 from wattline.planning.plan_record import Plan, read_plan
-from wattline.planning.question import Current, Gpu, same_gpu
+from wattline.planning.question import CURRENT_SETTINGS, Current, Gpu, same_gpu
 from wattline.serving.prices import Price, owned, rented
 from wattline.workload.model import Model
 
@@ -104,16 +104,12 @@ def parse_current(current: Name | Plan) -> Current:
 def _as_current(plan: Plan, path: Path | None) -> Current:
     if (best := plan.best) is None:
         raise UserError("the --current plan has no fleet to compare with; describe yours, as in replicas=4,tp=2")
-    kept = ("engine", "weights", "kv", "tp", "pp", "ep", "dp", "max_sequences", "max_step_tokens", "power_limit_w")
     return Current(
         replicas=best.replicas,
         spares=best.spares,
         gpu=planned_gpu(path, best) if path else best.gpu,
         routing=best.routing,
-        speculation=best.setup.speculation,
-        kv_offload_gib=best.setup.kv_offload_gib,
-        plugin=best.setup.plugin,
         prefill=best.prefill,
         price=best.price,
-        **{key: getattr(best.setup, key) for key in kept},
+        **{key: getattr(best.setup, key) for key in CURRENT_SETTINGS},
     )

@@ -7,9 +7,10 @@ from wattline.core.quantities import format_duration
 from wattline.planning.appraise import appraise
 from wattline.planning.layout import FleetLayout
 from wattline.planning.plan_record import FleetOption, Switch
-from wattline.planning.question import Current, Gpu, PlanQuestion, same_gpu
+from wattline.planning.question import CURRENT_SETTINGS, Current, Gpu, PlanQuestion, same_gpu
 from wattline.planning.search import FleetSearch
 from wattline.serving.configuration import Configuration, check_config
+from wattline.serving.cost.plugin import why_no_plugin
 from wattline.serving.prices import rented
 
 
@@ -35,13 +36,15 @@ def priced_apart(question: PlanQuestion, layout: FleetLayout | None) -> list[str
 
 
 def current_layout(search: FleetSearch, gpu: Gpu, current: Current) -> FleetLayout:
-    question, config = search.question, replace(search.builder.base_config(), memory_fraction=None)
+    question = search.question
+    config = replace(search.builder.base_config(), memory_fraction=None, speculation=None)
     if current.engine not in (None, config.engine):
         config = replace(config, engine=current.engine, engine_version="unknown")
-    keys = "kv", "tp", "pp", "ep", "dp", "max_step_tokens", "power_limit_w", "kv_offload_gib", "plugin"
-    stated = {key: getattr(current, key) for key in keys}
-    config = replace(config, weights=current.weights or config.weights, speculation=current.speculation, **stated)
+    stated = {key: value for key in CURRENT_SETTINGS if (value := getattr(current, key)) is not None}
+    config = replace(config, **stated)
     check_config(question.model, config)
+    if config.plugin and (need := why_no_plugin(question.model, gpu.passport.card, config)):
+        raise UserError(f"--current cannot be right: Wattline's plug-in needs {need}")
     routing = current.routing or question.routing
 
     def pool(config: Configuration, replicas: int, tuned: bool, prefill: FleetLayout | None = None) -> FleetLayout:
@@ -56,7 +59,6 @@ def current_layout(search: FleetSearch, gpu: Gpu, current: Current) -> FleetLayo
     prefill = None
     if current.prefill:
         prefill = pool(replace(current.prefill.setup, max_length=config.max_length), current.prefill.replicas, True)
-    config = replace(config, max_sequences=current.max_sequences or config.max_sequences)
     return pool(config, current.replicas, bool(current.max_sequences), prefill)
 
 

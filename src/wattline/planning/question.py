@@ -85,6 +85,9 @@ class Current(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     dp: int = 1
     max_sequences: int | None = None
     max_step_tokens: int = 8192
+    graph_tokens: int | None = None
+    memory_fraction: float | None = None
+    prefix_cache: bool | None = None
     power_limit_w: float | None = None
     kv_offload_gib: float = 0.0
     plugin: bool = False
@@ -92,6 +95,9 @@ class Current(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     speculation: Speculation | None = None
     prefill: PrefillPool | None = None  # of an earlier plan that was disaggregated
     price: float | Price | None = None  # a rent that is stated, or the price that an earlier plan was made with
+
+
+CURRENT_SETTINGS = tuple(key for key in Current.__struct_fields__ if key in Configuration.__struct_fields__)
 
 
 class PlanQuestion(Struct, frozen=True, kw_only=True, eq=False):
@@ -184,5 +190,7 @@ class PlanQuestion(Struct, frozen=True, kw_only=True, eq=False):
                 ("spares of --current", current.spares, 0, 10_000),
                 ("max_sequences of --current", current.max_sequences, 1, MAX_SEQUENCES),
                 ("max_step_tokens of --current", current.max_step_tokens, current.max_sequences or 1024, 2**17),
+                ("graph_tokens of --current", current.graph_tokens, 1, 2**17),
+                ("memory_fraction of --current", current.memory_fraction, 0.05, 1),
             ]
         check_ranges(ranges)
