@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import re
 import shutil
@@ -140,7 +141,7 @@ def pack(
             for name, file in [*((log.name, log) for log in LOGS if log.exists()), *files]:
                 archive.add_file(name, file)
             stem = f"rma-{re.sub(r'[^A-Za-z0-9.-]', '_', check.node)}-{now:%Y%m%dT%H%M%SZ}"
-            names = (folder / f"{stem}{f'-{number}' * (number > 1)}.zip" for number in range(1, MOST_FILES))
+            names = (folder / f"{stem}{f'-{number}' * (number > 1)}.zip" for number in itertools.count(1))
             result = RmaPack(
                 path=str(next(name for name in names if not name.exists())),
                 time=now.isoformat(timespec="seconds"),

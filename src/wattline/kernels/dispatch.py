@@ -57,7 +57,7 @@ def _operator(x: Tensor, bias: Tensor | None, *layer: Any) -> Tensor:
 
 
 @torch.library.register_fake("wattline::matmul")  # type: ignore[untyped-decorator]
-def _result_like(x: Tensor, bias: Tensor | None, scheme: str, n: int, *rest: object) -> Tensor:
+def result_like(x: Tensor, bias: Tensor | None, scheme: str, n: int, *rest: object) -> Tensor:
     return x.new_empty(x.shape[0], n)
 
 

@@ -38,24 +38,21 @@ def _norm_matmul(
     return out, x.new_empty(0) if residual is None or summed is None else summed.contiguous()
 
 
-@torch.library.register_fake("wattline::swiglu_matmul")  # type: ignore[untyped-decorator]
-def _result_like(x: Tensor, bias: Tensor | None, scheme: str, n: int, *rest: object) -> Tensor:
-    return x.new_empty(x.shape[0], n)
+torch.library.register_fake("wattline::swiglu_matmul", dispatch.result_like)
 
 
 @torch.library.register_fake("wattline::norm_matmul")  # type: ignore[untyped-decorator]
 def _results_like(
     x: Tensor, residual: Tensor | None, scales: Tensor, epsilon: float, *layer: Any
 ) -> tuple[Tensor, Tensor]:
-    return _result_like(x, *layer), x.new_empty(0 if residual is None else x.shape)
+    return dispatch.result_like(x, *layer), x.new_empty(0 if residual is None else x.shape)
 
 
 def _fuses(x: Tensor, weight: Packed, activations: Activations, *vectors: Tensor) -> bool:
     """The kernel reads 16 bytes at a time, and sees one row."""
-    whole = activations.per == "tensor" and not activations.static
     on_hopper = x.is_cuda and x.dtype in dispatch.HALVES and dispatch.is_hopper(x.device.index, weight.scheme)
     aligned = all(each.dtype == x.dtype and each.is_contiguous() and each.data_ptr() % 16 == 0 for each in vectors)
-    return on_hopper and aligned and x.shape[0] > 0 and weight.k % 8 == 0 and not whole
+    return on_hopper and aligned and x.shape[0] > 0 and weight.k % 8 == 0 and not activations.needs_range
 
 
 def _run(

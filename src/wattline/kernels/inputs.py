@@ -61,7 +61,7 @@ def prepare(
     if not (quantized or norm or swiglu or gather is not None):
         return Rows(x)
     weight, epsilon, residual = norm or (None, 0.0, None)
-    whole = quantized and not blocks and spec.per == "tensor" and not spec.static
+    whole = quantized and not blocks and spec.needs_range
     modes = Modes(
         quantized, scheme == "w8a8", blocks, spec.symmetric or blocks, spec.static and not blocks, whole, problem.zeros,
         norm is not None, residual is not None, swiglu, gather is not None,

@@ -70,6 +70,11 @@ class Activations(Struct, frozen=True):
     def static(self) -> bool:
         return self.scale is not None
 
+    @property
+    def needs_range(self) -> bool:
+        """Of the whole input, before any row of it can be quantized."""
+        return self.per == "tensor" and not self.static
+
 
 class Norm(NamedTuple):
     """An RMSNorm before a GEMM, of its input plus any residual."""

@@ -19,7 +19,7 @@ from wattline.planning.steady_state import request_s
 from wattline.serving.calibration.accuracy import Trust, trust
 from wattline.serving.calibration.deployment import newest_version
 from wattline.serving.configuration import Configuration, Speculation, check_config, default_kv, keeps_cache, own_drafts
-from wattline.serving.cost.plugin import why_no_plugin
+from wattline.serving.cost.plugin import plugin_refusal, why_no_plugin
 from wattline.serving.cost.step import Floats
 from wattline.serving.cost.step_table import Typical
 from wattline.serving.engines import CHECKED_VERSIONS, policy_of
@@ -135,7 +135,7 @@ class CandidateBuilder:
         if question.plugin:
             needs = [why_no_plugin(model, gpu.passport.card, base) for gpu, base in kept]
             if all(needs):
-                raise UserError(f"Wattline's plug-in needs {needs[0]}; ask for that, or drop --plugin")
+                raise plugin_refusal(needs[0])
             kept += [
                 (gpu, replace(base, plugin=True)) for (gpu, base), need in zip(kept, needs, strict=True) if not need
             ]

@@ -14,7 +14,7 @@ from wattline.physics.card import Card
 from wattline.serving.calibration.accuracy import trust
 from wattline.serving.configuration import Configuration, Engine, check_config, cuts_groups, own_drafts, tp_sizes
 from wattline.serving.cost.cooling import most_power_w
-from wattline.serving.cost.plugin import why_no_plugin
+from wattline.serving.cost.plugin import plugin_refusal, why_no_plugin
 from wattline.serving.cost.step import EngineCosts
 from wattline.serving.cost.step_table import Typical
 from wattline.serving.engines import default_limits, policy_of
@@ -195,7 +195,7 @@ def serve_config(case: ServeCase, model: Model, card: Card) -> Configuration:
         plugin=case.plugin,
     )
     if case.plugin and (need := why_no_plugin(model, card, config)):
-        raise UserError(f"Wattline's plug-in needs {need}; ask for that, or drop --plugin")
+        raise plugin_refusal(need)
     return replace(config, max_step_tokens=max(step_tokens, least_step_tokens(model, config)))
 
 

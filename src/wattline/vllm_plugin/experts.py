@@ -61,7 +61,8 @@ class WattlineExperts(FusedMoEMethodBase):  # type: ignore[misc]
         self._size, self._stacks = experts.size, (experts.gate_up[:5], experts.down[:5])
 
     def create_weights(self, *_: Any, **__: Any) -> None:
-        raise NotImplementedError("Wattline's experts are packed, and cannot be loaded again; restart the server")
+        """vLLM's own method made them, before this one took its place."""
+        raise RuntimeError("Wattline's experts are packed, and cannot be loaded again; restart the server")
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
         return FUSED_MOE_UNQUANTIZED_CONFIG  # vLLM is to quantize nothing for us

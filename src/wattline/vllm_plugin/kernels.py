@@ -80,13 +80,9 @@ class Fp8Kernel(WattlineKernel):
 
     def unsupported(self) -> str | None:
         inputs = self.config.activation_quant_key.scale
-        return (
-            FIXED_SCALE
-            if inputs.static
-            else "its inputs are scaled in groups"
-            if inputs.group_shape.is_per_group()
-            else None
-        )
+        if inputs.static:
+            return FIXED_SCALE
+        return "its inputs are scaled in groups" if inputs.group_shape.is_per_group() else None
 
     def names(self, layer: Any) -> tuple[str, ...]:
         return tuple(self.layer_param_names[:2])

@@ -93,9 +93,8 @@ def build_network(architecture: Architecture, source: Stored | Random, weights: 
 
 
 def _projection(parts: list[tuple[Tensor | Layer, Tensor | None]], weights: Weights | None) -> Projection:
-    if len({(_kind(weight), bias is None) for weight, bias in parts}) > 1 or any(
-        _ends_in_block(w) for w, _ in parts[:-1]
-    ):
+    unlike = len({(_kind(weight), bias is None) for weight, bias in parts}) > 1
+    if unlike or any(_ends_in_block(weight) for weight, _ in parts[:-1]):
         return Projection([_projection([part], weights).parts[0] for part in parts])
     biases = [bias for _, bias in parts if bias is not None]
     bias = torch.cat(biases) if biases else None

@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from wattline.core.errors import UserError
 from wattline.core.plugin import PLUGIN_RELEASES
 from wattline.physics.card import Card
 from wattline.physics.demand import Demand
@@ -28,6 +29,10 @@ def why_no_plugin(model: Model, card: Card, config: Configuration) -> str | None
         "a checkpoint that scales its activations as they come": not (config.weights == "fp8" and model.fp8_static),
     }
     return next((need for need, met in needs.items() if not met), None)
+
+
+def plugin_refusal(need: str | None) -> UserError:
+    return UserError(f"Wattline's plug-in needs {need}; ask for that, or drop --plugin")
 
 
 def with_plugin(demand: Demand, kernel: Kernel, tokens: Size, model: Model, config: Configuration) -> Demand:

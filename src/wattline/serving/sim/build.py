@@ -72,8 +72,8 @@ def build_replica(
     config = replace(config, max_sequences=most_sequences(model, config, cache_bytes, typical.context_tokens))
     step = ForwardStep(model, card, config, costs or coefficients().costs(card, config.engine))
     policy, host, speculation = policy_of(config.engine, config.engine_version), step.costs.host, config.speculation
-    known, key = {} if known is None else known, replace(config, max_sequences=1, max_length=1, memory_fraction=None)
-    key = replace(key, graph_tokens=None)
+    known = {} if known is None else known
+    key = replace(config, max_sequences=1, max_length=1, memory_fraction=None, graph_tokens=None)
     gpu_ms, joules, shared, launches, prefill = known[key] = known.get(key) or _gpu_costs(step, typical)
     # A graph runs while it is being launched, so even a host that waits for each step hides that part.
     ms = with_host(gpu_ms, host.step_time_ms(SIZES, launches.full * policy.overlaps), typical, policy.overlaps)
