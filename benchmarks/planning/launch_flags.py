@@ -5,6 +5,7 @@ usage: pip download --no-deps vllm==0.36.0 sglang==1.0.1 -d WHEELS
 
 Each wheel in WHEELS is checked against the lines for its own version. The wheels are only read, not installed.
 Exits 1 if a release does not declare a flag, never spells a flag's value, or has none of a quantity's metrics.
+The routers are packages of their own, and tests/planning/deploy gives their lines to their parsers.
 """
 
 import ast
@@ -24,7 +25,7 @@ from wattline.telemetry import engine_metrics as metrics
 from wattline.workload.model import load_model
 
 PARSERS = {
-    "vllm": r"vllm/engine/arg_utils\.py",
+    "vllm": r"vllm/(engine/arg_utils|entrypoints/\w+/cli_args)\.py",
     "sglang": r"sglang/srt/(server_args|arg_groups/(fields/\w+|choices))\.py",
 }
 CHOICES = {  # where the values of flags are listed, besides the parsers
@@ -45,10 +46,13 @@ def source(archive, pattern):
 
 
 def declared(text):
-    """The flags of `add_argument` calls, and those that SGLang makes of fields annotated with `A`."""
+    """The flags of `add_argument` calls, of vLLM's `FrontendArgs`, and of SGLang's fields annotated with `A`."""
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "add_argument":
             yield from (argument.value for argument in node.args if isinstance(argument, ast.Constant))
+        elif isinstance(node, ast.ClassDef) and node.name == "FrontendArgs":
+            fields = (each.target.id for each in node.body if isinstance(each, ast.AnnAssign))
+            yield from ("--" + name.replace("_", "-") for name in fields)
         elif isinstance(node, ast.AnnAssign) and (annotation := ast.unparse(node.annotation)).startswith("A["):
             renamed = re.search(r"cli_name='([^']+)'", annotation)
             if "no_cli=True" not in annotation:
@@ -59,9 +63,10 @@ def written(engine, version):
     """The flags of lines that use every option, and the words in their values."""
     model = replace(load_model("qwen3-235b-a22b"), source="1", kv="fp8", unscaled_context=4096)
     config = Configuration(engine, version, "fp8", "fp8", tp=2, pp=2, ep=2, memory_fraction=0.9, prefix_cache=False)
+    config = replace(config, graph_tokens=2048)
     draft = Speculation(3, 0.6, replace(model, source="1"))
     pools = [(replace(config, speculation=Speculation(3, 0.6)), 1), (replace(config, kv="bf16", speculation=draft), 1)]
-    lines = launch_lines(model, load_passport("h100-sxm").card, pools, "round-robin")
+    *lines, _router = launch_lines(model, load_passport("h100-sxm").card, pools, "round-robin")
     words = [word for line in lines for word in shlex.split(line, comments=True)[3:]]
     values = " ".join(word for word in words if not word.startswith("--"))
     named = set(re.findall(r"[A-Za-z]\w+", values)) - {"DRAFT_HEAD", "max_position_embeddings"}
