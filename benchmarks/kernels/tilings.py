@@ -19,16 +19,17 @@ from msgspec.structs import asdict, replace
 
 from benchmarks.kernels.shapes import ALSO_FITTED, EXPERT_LAYERS, FITTED
 from wattline.kernels import grouped, hopper
+from wattline.kernels.cost import Constants, clocks, work_of
 from wattline.kernels.inputs import prepare
 from wattline.kernels.packing import pack
 from wattline.kernels.records import Activations
 from wattline.kernels.rounding import quantize_weight
 from wattline.kernels.search import costs_of
 from wattline.kernels.timing import BurstTimer
-from wattline.kernels.variants import GemmProblem
+from wattline.kernels.variants import GemmProblem, layout
 
 SCHEMES = ("fp8", "fp8_block", "w4a16")  # w8a8 runs as fp8 does
-SMS, FAVOURITES, OTHERS, PAST_L2_BYTES = 132, 14, 12, 250e6
+SMS, FAVOURITES, OTHERS, PAST_L2_BYTES = 132, 10, 9, 250e6
 COLUMNS = [
     "scheme",
     "m",
@@ -40,6 +41,7 @@ COLUMNS = [
     "channels",
     "split",
     "share",
+    "stack",
     "slots",
     "resident",
     "band",
@@ -60,11 +62,14 @@ def weights_and_problems():
 
 
 def variants_of(problem):
-    """The model's favourites, and a draw of those that it does not rule out."""
-    costs = costs_of(problem, SMS)
+    """The model's favourites before its fit and after, and a draw of those that it does not rule out; shuffled."""
+    costs, draw = costs_of(problem, SMS), random.Random(problem.m)
+    unfitted = sorted(costs, key=lambda v: clocks(work_of(problem, v, layout(problem, v).stages, SMS), Constants()))
     ranked = [one for one in sorted(costs, key=costs.get) if costs[one] < 1.4 * min(costs.values())]
-    rest = ranked[FAVOURITES:]
-    return ranked[:FAVOURITES] + random.Random(problem.m).sample(rest, min(OTHERS, len(rest)))
+    favourites = list(dict.fromkeys(ranked[:FAVOURITES] + unfitted[:FAVOURITES]))
+    rest = [one for one in ranked if one not in favourites]
+    chosen = favourites + draw.sample(rest, min(OTHERS, len(rest)))
+    return draw.sample(chosen, len(chosen))
 
 
 def copies_of(problem):

@@ -190,5 +190,6 @@ def test_a_graph_of_chained_layers_follows_its_input(scheme, m):
 def test_the_gpu_matches_the_cpu_path_on_inputs_with_outliers(scheme):
     layer, x = QuantLinear.from_linear(nn.Linear(1536, 576).bfloat16(), scheme), torch.randn(64, 1536).bfloat16()
     x[:, ::300] *= 80
-    expected = layer(x)
+    unrounded = scheme == "w4a16" and torch.cuda.get_device_capability() == (9, 0)  # the weights, for so few tokens
+    expected = layer(x.float() if unrounded else x).bfloat16()
     assert error(layer.cuda()(x.cuda()).cpu(), expected) <= {"w8a8": 0, "fp8": 5e-3, "w4a16": 5e-4}[scheme]

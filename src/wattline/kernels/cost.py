@@ -25,12 +25,14 @@ class Work(NamedTuple):
     token_bytes: float
     mean_blocks: float  # that an SM runs, one after another or together
     most_blocks: float
+    cut_blocks: float  # the fewer, as the last wave's tiles are cut
     together: float
     stages: float
     streamed_bytes: float
     stragglers: float  # the empty share of a last turn of resident blocks, if there are several
     split: float
     shares: float  # this and the rest are 0 or 1
+    stacks: float
     overlaps: float
     one_slot: float
     direct: float
@@ -49,6 +51,7 @@ class Constants(msgspec.Struct, frozen=True):
     second_pass_gain: float = 0.05
     sm_bytes_a_clock: float = 70
     multicast_saves: float = 0.3  # of the tokens' bytes
+    stacking_saves: float = 0.5  # of the weights' bytes
     a_byte: float = 0.002  # moved, whatever else is going on: power
     memory_latency: float = 1200
     stage_blend: float = 4  # the order of the norm of a stage's limits
@@ -58,6 +61,7 @@ class Constants(msgspec.Struct, frozen=True):
     direct_a_result: float = 2
     split_a_result: float = 4
     hidden_together: float = 0.5  # the power of the blocks on an SM by which their epilogues shrink
+    cutting_saves: float = 0.8  # of the blocks that it spares
     idle_sms_save: float = 0.2  # the power of the last wave's fullness
     memory_bytes_a_clock: float = 2400
     blend: float = 3  # of computing and streaming
@@ -71,13 +75,16 @@ class Constants(msgspec.Struct, frozen=True):
 
 
 def work_of(problem: GemmProblem, variant: Variant, stages: int, sms: int, m_tiles: float | None = None) -> Work:
-    cluster, tokens = variant.split * variant.share, variant.tokens
-    m_tiles = m_tiles or problem.likely_tiles(tokens)
+    cluster, tokens = variant.cluster, variant.tokens
+    m_tiles = m_tiles if m_tiles and problem.experts else problem.likely_tiles(tokens * variant.stack)
     blocks = m_tiles * math.ceil(problem.n / (variant.channels * variant.share)) * cluster
     usable = sms if cluster <= 2 else sms * (31 if variant.resident > 1 else 30) // 33  # GPCs differ in size
     most = math.ceil(blocks / usable)
     if variant.persistent(problem) and most > variant.resident:  # an SM's blocks may all have one tile more
         most += min(most % variant.resident, -most % variant.resident)
+    at_once = usable * variant.resident
+    last_wave = blocks % at_once if blocks > at_once else 0
+    pieces = variant.pieces(problem, last_wave, at_once) if last_wave else 1
     turns = blocks / (usable * variant.resident)
     weight_bytes = variant.groups * problem.block_bytes
     read = min(m_tiles, problem.likely_tiles(problem.m) if variant.slots else m_tiles) if problem.experts else 1
@@ -90,12 +97,14 @@ def work_of(problem: GemmProblem, variant: Variant, stages: int, sms: int, m_til
         token_bytes=variant.stage_bytes(problem) - weight_bytes,
         mean_blocks=blocks / sms,
         most_blocks=most,
+        cut_blocks=(most - blocks // at_once * variant.resident) * (1 - 1 / pieces),
         together=min(most, variant.resident),
         stages=stages,
         streamed_bytes=read * problem.weight_bytes,
         stragglers=-turns % 1 if turns > 1 else 0,
         split=variant.split,
         shares=variant.share - 1,
+        stacks=variant.stack - 1,
         overlaps=variant.overlaps(problem),
         one_slot=variant.slots == 1,
         direct=not variant.slots and variant.split == 1,
@@ -104,7 +113,7 @@ def work_of(problem: GemmProblem, variant: Variant, stages: int, sms: int, m_til
 
 
 def clocks(work: Work, c: Constants) -> float:
-    moved = work.weight_bytes + work.token_bytes * (1 - c.multicast_saves * work.shares)
+    moved = work.weight_bytes * (1 - c.stacking_saves * work.stacks) + work.token_bytes * (1 - c.multicast_saves * work.shares)
     multiplying = work.groups * work.passes * _blended(8, c.mma_a_column * work.width, c.least_mma)
     multiplying /= 1 + c.overlap_mma_gain * work.overlaps + c.second_pass_gain * (work.passes - 1)
     chain = work.passes * (c.chain + c.chain_a_column * work.width) / work.together
@@ -115,10 +124,11 @@ def clocks(work: Work, c: Constants) -> float:
     storing = c.one_slot_a_result * work.one_slot + c.direct_a_result * work.direct
     a_result = c.a_result + storing + c.split_a_result * (1 - 1 / work.split)
     epilogue = (c.a_tile + a_result * work.width * work.passes * work.groups) / work.together**c.hidden_together
-    blocks = work.most_blocks * (work.mean_blocks / work.most_blocks) ** c.idle_sms_save
+    most = work.most_blocks - c.cutting_saves * work.cut_blocks
+    blocks = most * (work.mean_blocks / most) ** c.idle_sms_save
     computing = blocks * (work.k_blocks * stage + epilogue)
 
-    besides = c.a_split * (work.split - 1) + c.a_share * work.shares + c.late_start * (1 - work.leaves_room)
+    besides = c.a_split * (work.split - 1) + c.a_share * (work.shares + work.stacks) + c.late_start * (1 - work.leaves_room)
     besides += (c.a_block + c.a_group * work.groups) * work.together
     besides += c.straggling * work.stragglers * work.k_blocks / work.stages
     return _blended(c.blend, computing, work.streamed_bytes / c.memory_bytes_a_clock) + besides + c.launch

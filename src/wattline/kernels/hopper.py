@@ -17,8 +17,9 @@ from wattline.kernels.records import Activations, Norm
 from wattline.kernels.table import choose
 from wattline.kernels.variants import MEMORY_BYTES_A_CLOCK, GemmProblem, SharedMemoryLayout, Variant, layout
 
-_ARGUMENTS = struct.Struct("128s128s128s6Q7i52x")  # of cuda/matmul.cu
+_ARGUMENTS = struct.Struct("128s128s128s6Q10i40x")  # of cuda/matmul.cu
 _MOST_STREAMING_TOKENS = 128  # with more, memory is not the limit
+_MOST_KEPT_BYTES = 32 << 20  # of results that the next kernel may still find in L2
 STORED_ROWS = 32  # of a box in which staged results leave
 
 
@@ -119,14 +120,16 @@ def _plan(
     problem: GemmProblem, variant: Variant, dtype: torch.dtype, device: int
 ) -> tuple[driver.CudaKernel, int, list[int]]:
     """The kernel, the blocks to launch, and the integers that end its arguments."""
-    memory, cluster = _layout(problem, variant), variant.share * variant.split
+    memory, cluster = _layout(problem, variant), variant.cluster
     kernel = _loaded(_code(problem, variant, dtype), variant.threads(problem), memory.total_bytes, cluster, device)
-    m_tiles = problem.most_tiles(variant.tokens)
-    blocks = m_tiles * math.ceil(problem.n / (variant.channels * variant.share)) * cluster
-    running = min(blocks, max(1, card(device)[1] * variant.resident // cluster) * cluster)
-    pace = running * variant.groups * problem.block_bytes // MEMORY_BYTES_A_CLOCK
-    sizes = [problem.n, problem.k_blocks, m_tiles, memory.stages, variant.band, pace]
-    return kernel, running if variant.persistent(problem) else blocks, sizes
+    m_tiles = problem.most_tiles(variant.tokens * variant.stack)
+    tiles = m_tiles * math.ceil(problem.n / (variant.channels * variant.share))  # a cluster's count as one
+    running = min(tiles, max(1, card(device)[1] * variant.resident // cluster))
+    pace = running * cluster * variant.groups * problem.block_bytes // MEMORY_BYTES_A_CLOCK
+    band, last_wave = max(1, variant.band // variant.stack), tiles % running
+    sizes = [problem.n, problem.k_blocks, m_tiles, memory.stages, band, pace, tiles - last_wave]
+    sizes += [variant.pieces(problem, last_wave, running), 2 * problem.m * problem.n > _MOST_KEPT_BYTES]
+    return kernel, cluster * (running if variant.persistent(problem) else tiles), sizes
 
 
 @functools.cache
@@ -169,7 +172,7 @@ def matmul_code(problem: GemmProblem, variant: Variant, dtype: torch.dtype) -> b
         "UPRIGHT": variant.upright(problem),
         "WARPGROUPS": variant.warpgroups(problem),
         "PASSES": variant.passes(problem),
-        **{name.upper(): getattr(variant, name) for name in ("tokens", "groups", "split", "share", "slots")},
+        **{name.upper(): getattr(variant, name) for name in ("tokens", "groups", "split", "share", "stack", "slots")},
         **{name.upper(): getattr(memory, name) for name in ("inbox_at", "tokens_at", "barriers_at", "ring_at")},
         "WGMMA": f'"m64n{width}{types}"',
         "SUMS_TEXT": '"{' + ", ".join(f"%{i}" for i in sums) + '}"',

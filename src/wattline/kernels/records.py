@@ -43,7 +43,7 @@ class QuantizedWeight(Struct, frozen=True, eq=False):
             raise UserError(f"the zero points must be int8 in the shape of the scales, not {_described(self.zeros)}")
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The weight that this stands for. The scales are rounded to `dtype` first, as the w4a16 kernels do."""
+        """The weight that this stands for. The scales are rounded to `dtype` first."""
         steps, k = self.values.to(dtype), self.values.shape[1]
         if self.zeros is not None:
             steps -= spread(self.zeros, self.group_size, k)

@@ -92,5 +92,8 @@ def _variants(problem: GemmProblem, sms: int) -> Iterator[Variant]:
                 yield variant
             if tokens >= 64 and split == 1 and resident <= 2 and (channels < 256 or tokens > 64):
                 band = max(4, 2**24 // (tokens * problem.k_blocks * 128 * (4 if int4 else 1)))  # what L2 keeps of x
-                for share, slots in itertools.product((1, 2), (1, 2)[: 1 + (tokens > 64 and resident == 1)]):
-                    yield replace(variant, share=share, slots=slots, band=min(band, 32))
+                for slots in (1, 2)[: 1 + (tokens > 64 and resident == 1)]:
+                    yield (staged := replace(variant, slots=slots, band=min(band, 32)))
+                    yield replace(staged, share=2)
+                    if m_tiles > 1:
+                        yield replace(staged, stack=2)

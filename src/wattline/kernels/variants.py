@@ -76,21 +76,28 @@ class Variant(Struct, frozen=True, omit_defaults=True):
     slots: int = 0
     resident: int = 1  # blocks that an SM's shared memory is divided among, the next kernel's included
     band: int = 8
+    stack: int = 1
 
     def __post_init__(self) -> None:
         """Variants are read from files, and a wrong one could hang the GPU."""
         tiled = (self.tokens, self.channels) in TILES and 1 <= self.resident <= 8 and 1 <= self.band <= 64
-        clustered = (
-            self.split in (1, 2, 4, 8)
-            and self.share in (1, 2)
-            and 0 <= self.slots <= (2 if self.tokens == 96 else self.tokens // 64)
-        )
-        if not (tiled and clustered) or (self.split > 1 and self.slots) or (self.share > 1 and not self.slots):
+        staged = 0 <= self.slots <= (2 if self.tokens == 96 else self.tokens // 64)
+        splits, peers = ([1], [(1, 1), (2, 1), (1, 2)]) if self.slots else ([1, 2, 4, 8], [(1, 1)])
+        if not (tiled and staged and self.split in splits and (self.share, self.stack) in peers):
             raise ValueError(f"the kernel has no {self}")
 
     @property
     def groups(self) -> int:
         return self.channels // 64
+
+    @property
+    def cluster(self) -> int:
+        return self.split * self.share * self.stack
+
+    def pieces(self, problem: GemmProblem, last_wave: float, at_once: int) -> int:
+        """Into which each tile of the last wave is cut, where there is room for `at_once` tiles."""
+        most = self.groups if self.slots and not (problem.experts or self.upright(problem)) else 1
+        return max(count for count in range(1, most + 1) if most % count == 0 and count * last_wave <= at_once)
 
     def persistent(self, problem: GemmProblem) -> bool:
         return bool(self.slots or (problem.experts and self.split == 1))
@@ -164,6 +171,8 @@ def layout(problem: GemmProblem, variant: Variant) -> SharedMemoryLayout | None:
     stages = min(room // stage, MAX_STAGES)
     registers = _TRADED_REGISTERS.get(consumers, _EVEN_REGISTERS[consumers])
     if variant.registers(problem) > registers or (variant.upright(problem) and variant.tokens % 64):
+        return None
+    if problem.experts and variant.stack > 1:  # the next tokens may be another expert's
         return None
     if stages < 2 or inbox - apart > room or variant.split > problem.k_blocks:
         return None

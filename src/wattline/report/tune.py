@@ -29,7 +29,7 @@ def _size(problem: GemmProblem) -> str:
 
 def _cells(ranking: Ranking) -> list[str]:
     best = ranking.finalists[0]
-    notes = [f"{name} {count}" for name in ("split", "share") if (count := getattr(best.variant, name)) > 1]
+    notes = [f"{name} {count}" for name in ("split", "share", "stack") if (count := getattr(best.variant, name)) > 1]
     tile = ", ".join([f"{best.variant.tokens} × {best.variant.channels}", *notes]) + " *" * ranking.burst_misled
     energy = "unknown" if best.energy_mj is None else number(best.energy_mj)
     figures = number(best.burst_us), number(best.time_us), energy, number(ranking.tflops), number(ranking.gb_s)

@@ -79,13 +79,13 @@ struct BlockLoop {
 #pragma unroll 1
     for (int k = 0; k < tiles.k_count; ++k, ring.advance()) {
       wait_barrier(ring.full(), ring.parity);
-      if (!passes) release(ring.empty(), tiles);
+      if (!passes) release(ring.empty());
 #pragma unroll
       for (int pass = 0; !OVERLAPPED && pass < PASSES && pass < passes; ++pass) {
         operands.multiply(fresh, ring.stage, pass);
         const Scales scales(ring, warp, pass);
         wgmma_wait<0>();
-        if (pass == passes - 1) release(ring.empty(), tiles);
+        if (pass == passes - 1) release(ring.empty());
         scales.add(sums, fresh, pass);
       }
     }
@@ -113,7 +113,7 @@ struct BlockLoop {
           if (--left) wait_barrier(ring.full(), ring.parity);
         }
         wgmma_wait<0>();
-        if (pass == PASSES - 1) release(empty, tiles);
+        if (pass == PASSES - 1) release(empty);
         scales.add(sums, fresh, pass);
       }
     } while (left);
@@ -137,7 +137,7 @@ struct BlockLoop {
         if (i > 0) {
           const Scales scales(before, warp, 0);
           i < RUN ? wgmma_wait<1>() : wgmma_wait<0>();
-          release(before.empty(), tiles);
+          release(before.empty());
           scales.add(sums, fresh[(i + 1) % 2], 0);
           pin(sums);
         }
@@ -150,7 +150,7 @@ struct BlockLoop {
 
 DEVICE void mainloop(Sums& sums, Pipeline& ring, const TileScheduler& tiles, int warp, int tokens) {
   BlockLoop loop{sums, ring, tiles, warp};
-  tokens = __shfl_sync(ALL, tokens, 0);
+  tokens = __shfl_sync(ALL, max(tokens, 0), 0);
   const int passes = UPRIGHT ? min(PASSES, (tokens - warp / 4 * 64 + SLAB - 1) / SLAB) : 1;
   if (OVERLAPPED && passes > 0) loop.overlapped<8>(tiles.k_count);
   else if (!OVERLAPPED && UPRIGHT && WARPGROUPS > 1 && tokens > TOKENS - 64) loop.in_turn();

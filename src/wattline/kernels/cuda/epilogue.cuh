@@ -43,7 +43,7 @@ struct StagedResults {
       if (threadIdx.x % 128 == 0) {
 #pragma unroll
         for (int i = 0; i < count; i += 4)
-          if (at.x + 8 * i < end) tma_store(a.out_map, at.y, at.x + 8 * i, buffer + i * 1024);
+          if (at.x + 8 * i < end) tma_store(a.out_map, at.y, at.x + 8 * i, buffer + i * 1024, cache_policy(a.past_l2));
         tma_store_commit();
       }
       slot = slot + 1 == SLOTS ? 0 : slot + 1;
@@ -156,7 +156,7 @@ struct Epilogue {
       const Sum* s = sums + 4 * octet;
       const u32 unit = first + octet, to = inbox + (unit / SPLIT * SPLIT + tiles.split) * 512;
       const uint4 bits = {bits_of(s[0]), bits_of(s[1]), bits_of(s[2]), bits_of(s[3])};
-      send_quad(to, bits, ring.inbox_full(), tiles.rank(unit % SPLIT, tiles.share));
+      send_quad(to, bits, ring.inbox_full(), unit % SPLIT);
     }
     wait_barrier(ring.inbox_full(), 0);
 #pragma unroll 4

@@ -9,9 +9,12 @@
 // those starves the tensor cores of shared memory, so large tiles stand UPRIGHT: in each of its PASSES, a warpgroup
 // multiplies 64 tokens by all the channels. Where registers hold two stages' sums, the stages are OVERLAPPED.
 //
-// A cluster holds SHARE × SPLIT blocks. SHARE neighbours along the channels each fetch a part of their tokens and
-// multicast it. SPLIT blocks each take a part of K (split-K), and their sums are added in a fixed order.
+// A cluster holds SHARE, STACK or SPLIT blocks. SHARE neighbours along the channels each fetch a part of their tokens
+// and multicast it, and STACK neighbours along the tokens do so with their weights. SPLIT blocks each take a part of K
+// (split-K), and their sums are added in a fixed order.
+//
 // With SLOTS, blocks are persistent and walk over the tiles, and results leave through that many staging buffers.
+// Where the last wave would leave most SMs idle, its tiles are cut along the channels, and some warpgroups sit out.
 //
 // With GROUPED, W is a stack of experts, x is sorted by expert, and route.cu's table says where each tile lies. The
 // table is complete before this kernel starts, because the kernel between them waits for it first.
@@ -35,6 +38,8 @@ struct Arguments {
   int stages;
   int band;             // token tiles that go through all channels together, so that they stay in L2
   int pace;             // clocks that memory takes to deliver a stage to every running block
+  int whole, pieces;    // each tile after the first `whole` is cut into so many pieces
+  int past_l2;          // whether the results are more than L2 could keep
 };
 
 #if INT8
@@ -52,6 +57,8 @@ constexpr int SCALE_BYTES = BLOCKS ? TOKENS * 4 + GROUPS * 16 : 0;  // of each t
 constexpr int SCALE_ROOM = (SCALE_BYTES + 127) / 128 * 128;
 constexpr int PLANES = INT4 || DENSE || BLOCKS ? 0 : ZEROS ? 3 : 1;
 constexpr bool PERSISTENT = SLOTS || (GROUPED && SPLIT == 1);
+constexpr bool CUTS = SLOTS && GROUPS > 1 && !GROUPED && !UPRIGHT;
+constexpr int PEERS = SHARE * STACK, CLUSTER = PEERS * SPLIT;
 constexpr int UNITS = 4 * WARPGROUPS * OCTETS;  // each warp's octets, dealt in turn to the SPLIT blocks
 constexpr bool INBOX_IN_RING = SPLIT > 1 && INBOX_AT == RING_AT;
 
@@ -88,6 +95,10 @@ DEVICE void consume(const Arguments& a, Pipeline ring, TileScheduler tiles, int 
   StagedResults staged{a, ring.base, warp};
   do {
     const Tile tile = tiles.take();
+    if (CUTS && warp / 4 >= tile.groups) {
+      sit_out(ring, tiles);
+      break;
+    }
     Epilogue epilogue(a, ring.base, warp, tile);  // its loads land while the wgmmas run
     Sums sums = {};
     if (UPRIGHT && !GROUPED && a.bias && tiles.split == 0) epilogue.start_from_bias(sums);
@@ -119,7 +130,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) wattline_matmul(const _
 #pragma unroll 1
     for (Pipeline each = ring; !each.parity; each.advance()) {
       init_barrier(each.full(), 1);
-      init_barrier(each.empty(), 4 * WARPGROUPS * SHARE);
+      init_barrier(each.empty(), 4 * WARPGROUPS * PEERS);
     }
     init_barrier(ring.inputs_ready(), 1);
     if (SPLIT > 1) {
@@ -133,7 +144,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) wattline_matmul(const _
     return;
   }
   __syncthreads();
-  if (SHARE * SPLIT > 1) sync_cluster();
+  if (CLUSTER > 1) sync_cluster();
 
   // Large tiles need more than an even share of the registers, which a whole producer warpgroup gives up.
   constexpr bool TRADE = THREADS % 128 == 0;

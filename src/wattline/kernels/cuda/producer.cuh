@@ -2,11 +2,13 @@
 
 constexpr int MEMORY_LATENCY = 1500;  // in clocks, under load
 constexpr int L2_STAGES = 4;          // fetched early beyond what the ring holds
+constexpr u16 ALL_PEERS = (1 << PEERS) - 1;
 
 struct Producer {
   const Arguments& a;
   const TileScheduler& tiles;
-  const u64 weight_policy = cache_policy(GROUPED ? !SLOTS : tiles.m_tiles == 1), shared_policy = cache_policy(false);
+  // The blocks that read a weight do so at about the same time, and the tokens are what L2 should keep.
+  const u64 weight_policy = cache_policy(true), shared_policy = cache_policy(false);
 
   // Rows past the end repeat the last one, and are never stored.
   DEVICE u64 block(const Tile& tile, int group, int k) const {
@@ -14,11 +16,15 @@ struct Producer {
   }
 
   DEVICE void load_weights(const Pipeline& ring, const Tile& tile, int k) const {
-    expect_bytes(ring.full(), X_BYTES + W_BYTES + SCALE_BYTES);
+    expect_bytes(ring.full(), X_BYTES + tile.groups * BLOCK_BYTES + SCALE_BYTES);
 #pragma unroll
-    for (int group = 0; group < GROUPS; ++group) {
+    for (int group = 0; group < GROUPS && group < tile.groups; ++group) {
+      constexpr int PART = BLOCK_BYTES / STACK;
       const u64 at = block(tile, group, k);
-      load_bytes(ring.w() + group * BLOCK_BYTES, a.blocks + at * BLOCK_BYTES, BLOCK_BYTES, ring.full(), weight_policy);
+      const u32 to = ring.w() + group * BLOCK_BYTES + tiles.stack * PART;
+      const u8* from = a.blocks + at * BLOCK_BYTES + tiles.stack * PART;
+      if (STACK > 1) load_bytes_multicast(to, from, PART, ring.full(), ALL_PEERS, weight_policy);
+      else load_bytes(to, from, PART, ring.full(), weight_policy);
       if (BLOCKS)
         load_bytes(ring.scales() + TOKENS * 4 + group * 16, a.channels + at * 4, 16, ring.full(), shared_policy);
     }
@@ -28,12 +34,11 @@ struct Producer {
   // 128 bytes wide, so 16-bit activations take two.
   DEVICE void load_tokens(const Pipeline& ring, int token, int k) const {
     constexpr int PART = TOKENS / SHARE, BOXES = X_BYTES / TOKENS / 128;
-    const u16 sharers = ((1 << SHARE) - 1) << tiles.rank(tiles.split, 0);
 #pragma unroll
     for (int box = 0; box < BOXES; ++box) {
       const u32 to = ring.x() + (box * TOKENS + tiles.share * PART) * 128;
       const int column = ((tiles.k_first + k) * BOXES + box) * 64, row = token + tiles.share * PART;
-      if (SHARE > 1) tma_load_multicast(to, a.x_map, column, row, ring.full(), sharers);
+      if (SHARE > 1) tma_load_multicast(to, a.x_map, column, row, ring.full(), ALL_PEERS);
       else tma_load(to, a.x_map, column, row, ring.full());
     }
     if (BLOCKS) tma_load(ring.scales(), a.scale_map, token, tiles.k_first + k, ring.full());
@@ -80,5 +85,5 @@ DEVICE void produce(const Arguments& a, Pipeline ring, TileScheduler tiles) {
 
   // The block must outlive its neighbours' last signals to it.
 #pragma unroll 1
-  for (int k = 0; SHARE > 1 && k < ring.stages; ++k, ring.advance()) wait_barrier(ring.empty(), ring.parity ^ 1);
+  for (int k = 0; PEERS > 1 && k < ring.stages; ++k, ring.advance()) wait_barrier(ring.empty(), ring.parity ^ 1);
 }

@@ -39,6 +39,18 @@ PAIRWISE(multiply_pairs, "mul.rn")
 PAIRWISE(max_pairs, "max.NaN")
 PAIRWISE(min_pairs, "min.NaN")
 
+DEVICE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  u32 pair;
+  asm("fma.rn." HALF "x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
+DEVICE float reciprocal(float value) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(value));
+  return inverse;
+}
+
 // (bits & mask) | fill. The compiler would spend two instructions on two constants.
 DEVICE u32 mask_and_fill(u32 bits, u32 mask, u32 fill) {
   u32 result;
@@ -130,6 +142,11 @@ DEVICE void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier, u64 pol
                ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
 }
 
+DEVICE void load_bytes_multicast(u32 to, const void* from, u32 bytes, u32 barrier, u16 blocks, u64 policy) {
+  asm volatile(BULK_LOAD("") ".multicast::cluster.L2::cache_hint [%0], [%1], %2, [%3], %4, %5;"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"(blocks), "l"(policy) : "memory");
+}
+
 DEVICE void tma_load(u32 to, const TensorMap& map, int column, int row, u32 barrier) {
   asm volatile(BULK_LOAD(".tensor.2d") " [%0], [%1, {%2, %3}], [%4];"
                ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier) : "memory");
@@ -140,9 +157,9 @@ DEVICE void tma_load_multicast(u32 to, const TensorMap& map, int column, int row
                ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(blocks) : "memory");
 }
 
-DEVICE void tma_store(const TensorMap& map, int column, int row, u32 from) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
-               ::"l"(&map), "r"(column), "r"(row), "r"(from) : "memory");
+DEVICE void tma_store(const TensorMap& map, int column, int row, u32 from, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], %4;"
+               ::"l"(&map), "r"(column), "r"(row), "r"(from), "l"(policy) : "memory");
 }
 
 DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
