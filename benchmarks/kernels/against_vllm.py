@@ -12,6 +12,7 @@ DeepGEMM compiles for five minutes of one core, and the driver needs over a minu
 
 import argparse
 import copy
+import functools
 import itertools
 import json
 import math
@@ -28,6 +29,7 @@ from benchmarks.kernels.shapes import EXPERT_LAYERS, FITTED, UNSEEN
 OURS, FEW, MANY = "Wattline", (1, 16, 64, 128), (512, 4096)
 EXPERT_TOKENS = (1, 8, 32, 128, 512, 4096)
 WORST_ERROR = {"w8a8": 0.03, "fp8": 0.06, "fp8_block": 0.06, "w4a16": 0.15}
+PLAIN = ("w8a8", "fp8", "w4a16")
 BYTES = {"w4a16": 0.5 + 2 / 128}  # a weight; the rest have one
 KERNELS = {  # as predictions name them
     "gemm_int8": "w8a8",
@@ -41,7 +43,7 @@ KERNELS = {  # as predictions name them
 PAST_L2_BYTES = 500e6
 # At the power limit the clock swings once a second, and a run's second half counts. On so tall a weight, our quicker
 # quantization of the inputs gains least.
-SUSTAINED_S, SUSTAINED = 2, (4096, 35840, 5120)
+SUSTAINED_S, SUSTAINED, SUSTAINED_LAYER = 2, (4096, 35840, 5120), "Phi-4"
 
 
 def jobs():
@@ -50,7 +52,8 @@ def jobs():
         yield from ((dense, model, scheme, *shape) for shape in shapes for scheme in WORST_ERROR)
     yield from ((experts, model, scheme) for model in EXPERT_LAYERS for scheme in ("fp8", "fp8_block", "w4a16"))
     for model, shapes in FITTED.items():
-        yield from ((dense, model, scheme, *shape) for shape in shapes for scheme in ("w8a8", "fp8", "w4a16"))
+        yield from ((dense, model, scheme, *shape) for shape in shapes for scheme in PLAIN)
+    yield from ((layer, SUSTAINED_LAYER, scheme) for scheme in PLAIN)
 
 
 def lifelike(*size):
@@ -106,6 +109,20 @@ def dense(clock, model, scheme, n, k):
             for row, step in (timed[0], min(timed[1:], key=lambda each: each[0]["us"])):
                 row |= clock.sustained(step)
         yield from (row for row, _ in timed)
+
+
+def layer(clock, model, scheme):
+    """A layer's four GEMMs in turn, at the power limit, beside the peer for many tokens."""
+    from benchmarks.kernels.vllm_peers import linears
+
+    made = [list(linears(0.02 * lifelike(n, k), scheme))[:2] for n, k in UNSEEN[model]]
+    for m in MANY:
+        inputs = [lifelike(m, k) for _, k in UNSEEN[model]]
+        for entries in zip(*made, strict=True):
+            calls = [functools.partial(call, x, one) for (_, call, one), x in zip(entries, inputs, strict=True)]
+            held = clock.sustained(lambda calls=calls: [call() for call in calls])
+            sizes = {"m": m, "n": sum(n * k for n, k in UNSEEN[model]), "k": 1, "layer": True}  # all its weights
+            yield {"model": model, "scheme": scheme, "name": entries[0][0], "us": held["sustained_us"]} | sizes | held
 
 
 def experts(clock, model, scheme):
@@ -169,12 +186,12 @@ def measure(out, part):
                     print(json.dumps({"gpu": gpu} | row | {"us": round(row["us"], 2)}), file=file)
 
 
-def compared(rows):
+def compared(rows, layers=False):
     """Our rows, each with the fastest peer's name, its time over ours, and our share of the datasheet's ceiling."""
     from wattline.passport.datasheets import DATASHEETS, product_of
 
     by_case, sheet = defaultdict(list), DATASHEETS[product_of(rows[0]["gpu"])]
-    for row in rows:
+    for row in (row for row in rows if ("layer" in row) == layers):
         by_case[tuple(row[key] for key in ("model", "scheme", "m", "n", "k"))].append(row)
     for (_, scheme, m, n, k), (ours, *peers) in by_case.items():
         peer, unit = min(peers, key=lambda row: row["us"]), "bf16" if scheme == "w4a16" else "fp8"
@@ -185,7 +202,7 @@ def compared(rows):
         yield ours | held | {"peer": peer["name"], "gain": peer["us"] / ours["us"], "share": share}
 
 
-def targets(rows):
+def targets(rows, held_layers):
     def gains(rows, few=None, key="gain"):
         return [row[key] for row in rows if key in row and few in (None, row["m"] <= 128)]
 
@@ -194,7 +211,8 @@ def targets(rows):
     reached = [
         ("Dense, M ≤ 128", gains(rest, True), geometric_mean, 1.4),
         ("Dense, M ≥ 512", gains(rest, False), geometric_mean, 1.08),
-        ("Dense, M = 4,096, sustained", gains(rest, key="sustained_gain"), geometric_mean, 1.08),
+        ("Dense, M ≥ 512, a layer sustained", gains(held_layers), geometric_mean, 1.08),
+        ("Dense, M = 4,096, one shape sustained", gains(rest, key="sustained_gain"), geometric_mean, 1.08),
         ("Dense, the worst shape", gains(rest), min, 0.97),
         ("Block FP8, M ≤ 128", gains(block, True), geometric_mean, 1.25),
         ("Block FP8, M ≥ 512", gains(block, False), geometric_mean, 1.0),
@@ -223,7 +241,7 @@ def show(path):
                 cells = [_cell([row for row in own if row["m"] == m]) for m in counts]
                 lines.append((f"{label}, `{scheme}`", ", ".join(sorted({row["peer"] for row in own})), *cells))
         print_table(("Tokens", "Fastest peers", *counts), lines)
-    return print_targets(targets(rows))
+    return print_targets(targets(rows, list(compared(read(path), layers=True))))
 
 
 def write_gains(path):

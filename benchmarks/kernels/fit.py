@@ -1,6 +1,6 @@
 """Fits the kernels' cost model to the timings of tilings.py, and says how much slower its choices are than the best.
 
-python -m benchmarks.kernels.fit benchmarks/results/tilings.csv.xz [--write] [--left-out]
+python -m benchmarks.kernels.fit benchmarks/results/tilings-h100.csv.xz [--write] [--left-out]
 """
 
 import argparse
@@ -53,8 +53,8 @@ class Timings:
         return 100 * (fitting + choosing * self.mean(self.loss, odds).mean())
 
     def fit(self):
-        logs, bounds = START, [(start - 4, start + 2) for start in START]
-        bounds[Constants.__struct_fields__.index("multicast_saves")] = (-5, 0)  # a share
+        shares = [name.endswith("_saves") for name in Constants.__struct_fields__]
+        logs, bounds = START, list(zip(START - 4, np.where(shares, 0, START + 2), strict=True))
         for choosing in (0, 1):
             logs = minimize(self.objective, logs, (choosing,), "L-BFGS-B", bounds=bounds, options={"maxiter": 150}).x
         return logs

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from msgspec.structs import replace
 
@@ -16,10 +18,11 @@ from wattline.telemetry.reader import read_recording
 from wattline.workload.model import load_model
 
 H100 = load_passport("h100-sxm")
+TUNING = Path(__file__).parents[2] / "benchmarks" / "results" / "tuning"
 
 
-def shipped(passport):
-    return table.read_choices(table.table_path(passport.name, table.SHIPPED_FOLDER))
+def tuned(passport):
+    return table.read_choices(table.table_path(passport.name, TUNING))
 
 
 def slower(scheme, reading=1.0, arithmetic=1.0):
@@ -33,10 +36,10 @@ def predicted(gpu, engine="wattline", weights="w8a8"):
 
 
 @pytest.mark.parametrize("gpu", ["h100-sxm", "h200-sxm"])
-def test_a_bundled_passport_has_the_rates_of_its_shipped_table(gpu):
+def test_a_bundled_passport_has_the_rates_that_tune_measured(gpu):
     passport = load_passport(gpu)
     assert set(passport.kernel_rates) == {"w8a8", "fp8", "w4a16"}
-    assert with_rates(passport, rates_of(shipped(passport))) == passport
+    assert with_rates(passport, rates_of(tuned(passport))) == passport
 
 
 @pytest.mark.parametrize("gpu", ["h100-sxm", "h200-sxm"])
@@ -49,7 +52,7 @@ def test_two_rates_predict_a_layer_of_other_shapes_and_sizes(gpu, scheme, tokens
     step = ForwardStep(model, passport.card, Configuration(engine="wattline", weights=scheme), costs)
     *layers, _head = step.demands(StepBatch(tokens, 1))["gemms"]
     layer_us = 1e3 * float(settle(passport.card, stacked(layers), OperatingChoice()).time_ms) / model.layers
-    tuned_us = sum(choice.time_us for choice in shipped(passport) if (choice.scheme, choice.m) == (scheme, tokens))
+    tuned_us = sum(choice.time_us for choice in tuned(passport) if (choice.scheme, choice.m) == (scheme, tokens))
     assert layer_us == pytest.approx(tuned_us, rel=0.13)
 
 

@@ -60,7 +60,7 @@ def test_rates_and_the_view(capsys):
     assert "1,191 TOP/s" in shown
 
 
-def test_a_kept_choice_overrides_the_shipped_one_for_its_card_and_bucket():
+def test_a_kept_choice_overrides_the_default_for_its_card_and_bucket():
     table.keep(H100, [ranked("energy").choice("energy")])
     table.keep(H100, [ranked("time", GemmProblem("fp8", 300, 512, 512)).choice("time")])
     assert table.choose(GemmProblem("w8a8", 9000, 28672, 4096), H100, 132) == THRIFTY
@@ -75,7 +75,9 @@ def test_the_first_format_still_opens():
     assert table.choose(GemmProblem("w4a16", 3, 2048, 2048), H100, 132) == Variant(8, 128, split=4, resident=3)
 
 
-@pytest.mark.parametrize("change", [{"tokens": 7}, {"split": 0}, {"resident": -1}, {"band": 0}, {"slots": 2}])
+@pytest.mark.parametrize(
+    "change", [{"tokens": 7}, {"split": 0}, {"resident": -1}, {"band": 0}, {"slots": 2}, {"stack": 2}]
+)
 def test_a_damaged_table_is_named(change):
     data = json.loads(SAMPLE.read_text())
     data["choices"][0]["variant"] |= change
@@ -85,12 +87,13 @@ def test_a_damaged_table_is_named(change):
         table.choose(LARGE, H100, 132)
 
 
-def test_the_shipped_tables_cover_the_default_run_with_variants_that_fit():
-    paths = list(table.SHIPPED_FOLDER.glob("*.json"))
-    assert table.table_path(H100, table.SHIPPED_FOLDER) in paths
-    for path in paths:
-        chosen = {GemmProblem(c.scheme, c.m, c.n, c.k): c.variant for c in table.read_choices(path)}
-        assert all(layout(problem, chosen[problem]) for problem in tuning.requested())
+@given(st.sampled_from([128, 192, 256]), st.integers(1, 132), st.integers(0, 131))
+def test_a_last_wave_is_cut_into_as_many_equal_pieces_as_run_at_once(channels, at_once, tiles):
+    variant, last_wave = Variant(128, channels, slots=1), tiles % at_once
+    pieces = variant.pieces(LARGE, last_wave, at_once)
+    assert (variant.groups % pieces, pieces * last_wave <= at_once) == (0, True)
+    assert pieces == variant.groups or variant.groups * last_wave > at_once
+    assert variant.pieces(GemmProblem("fp8", 4096, 4096, 4096, experts=8), last_wave, at_once) == 1
 
 
 SIZES = st.integers(1, 300) | st.integers(1, 200_000)

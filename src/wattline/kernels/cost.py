@@ -23,10 +23,12 @@ class Work(NamedTuple):
     k_blocks: float  # of a block
     weight_bytes: float  # of a stage
     token_bytes: float
+    token_tiles: float  # the fewer, the more SMs ask for the same tokens at once, and L2 answers them together
     mean_blocks: float  # that an SM runs, one after another or together
     most_blocks: float
     cut_blocks: float  # the fewer, as the last wave's tiles are cut
     together: float
+    spare: float  # places on an SM that no block needs, so that blocks crowd onto some SMs
     stages: float
     streamed_bytes: float
     stragglers: float  # the empty share of a last turn of resident blocks, if there are several
@@ -36,7 +38,7 @@ class Work(NamedTuple):
     overlaps: float
     one_slot: float
     direct: float
-    leaves_room: float  # for the next kernel to start early
+    alone: float  # on its SM, so that the next kernel cannot start early
 
 
 class Constants(msgspec.Struct, frozen=True):
@@ -51,22 +53,28 @@ class Constants(msgspec.Struct, frozen=True):
     second_pass_gain: float = 0.05
     sm_bytes_a_clock: float = 70
     multicast_saves: float = 0.3  # of the tokens' bytes
+    coalescing_saves: float = 0.3  # likewise
+    coalescing_fades: float = 0.3  # the power of the count of token tiles
     stacking_saves: float = 0.5  # of the weights' bytes
     a_byte: float = 0.002  # moved, whatever else is going on: power
     memory_latency: float = 1200
     stage_blend: float = 4  # the order of the norm of a stage's limits
     a_tile: float = 500
     a_result: float = 4  # a warpgroup's column
-    one_slot_a_result: float = 0.5
+    one_slot_a_result: float = 2
     direct_a_result: float = 2
-    split_a_result: float = 4
+    split_a_result: float = 20
     hidden_together: float = 0.5  # the power of the blocks on an SM by which their epilogues shrink
     cutting_saves: float = 0.8  # of the blocks that it spares
     idle_sms_save: float = 0.2  # the power of the last wave's fullness
     memory_bytes_a_clock: float = 2400
+    uneven_streaming: float = 0.1  # the power of the last wave's emptiness
+    l2_a_weight_byte: float = 0.003  # that an SM asks for
     blend: float = 3  # of computing and streaming
+    crowding: float = 0.05  # a share for each spare place
     a_split: float = 150
     a_share: float = 500
+    a_stack: float = 500
     a_block: float = 50
     a_group: float = 50
     late_start: float = 500
@@ -95,10 +103,12 @@ def work_of(problem: GemmProblem, variant: Variant, stages: int, sms: int, m_til
         k_blocks=math.ceil(problem.k_blocks / variant.split),
         weight_bytes=weight_bytes,
         token_bytes=variant.stage_bytes(problem) - weight_bytes,
+        token_tiles=m_tiles * variant.stack,
         mean_blocks=blocks / sms,
         most_blocks=most,
         cut_blocks=(most - blocks // at_once * variant.resident) * (1 - 1 / pieces),
         together=min(most, variant.resident),
+        spare=min(max(variant.resident - most, 0), 2) if most > 1 else 0,
         stages=stages,
         streamed_bytes=read * problem.weight_bytes,
         stragglers=-turns % 1 if turns > 1 else 0,
@@ -108,12 +118,14 @@ def work_of(problem: GemmProblem, variant: Variant, stages: int, sms: int, m_til
         overlaps=variant.overlaps(problem),
         one_slot=variant.slots == 1,
         direct=not variant.slots and variant.split == 1,
-        leaves_room=variant.resident > most,
+        alone=variant.resident == 1,
     )
 
 
 def clocks(work: Work, c: Constants) -> float:
-    moved = work.weight_bytes * (1 - c.stacking_saves * work.stacks) + work.token_bytes * (1 - c.multicast_saves * work.shares)
+    moved = work.token_bytes * (1 - c.multicast_saves * work.shares)
+    moved *= 1 - c.coalescing_saves / work.token_tiles**c.coalescing_fades
+    moved += work.weight_bytes * (1 - c.stacking_saves * work.stacks)
     multiplying = work.groups * work.passes * _blended(8, c.mma_a_column * work.width, c.least_mma)
     multiplying /= 1 + c.overlap_mma_gain * work.overlaps + c.second_pass_gain * (work.passes - 1)
     chain = work.passes * (c.chain + c.chain_a_column * work.width) / work.together
@@ -128,10 +140,13 @@ def clocks(work: Work, c: Constants) -> float:
     blocks = most * (work.mean_blocks / most) ** c.idle_sms_save
     computing = blocks * (work.k_blocks * stage + epilogue)
 
-    besides = c.a_split * (work.split - 1) + c.a_share * (work.shares + work.stacks) + c.late_start * (1 - work.leaves_room)
-    besides += (c.a_block + c.a_group * work.groups) * work.together
+    streaming = work.streamed_bytes / c.memory_bytes_a_clock * (most / work.mean_blocks) ** c.uneven_streaming
+    streaming += c.l2_a_weight_byte * work.mean_blocks * work.k_blocks * work.weight_bytes / (1 + work.stacks)
+
+    besides = c.a_split * (work.split - 1) + c.a_share * work.shares + c.a_stack * work.stacks
+    besides += c.late_start * work.alone + (c.a_block + c.a_group * work.groups) * work.together
     besides += c.straggling * work.stragglers * work.k_blocks / work.stages
-    return _blended(c.blend, computing, work.streamed_bytes / c.memory_bytes_a_clock) + besides + c.launch
+    return _blended(c.blend, computing, streaming) * (1 + c.crowding * work.spare) + besides + c.launch
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from wattline.kernels.records import Activations, Norm
 from wattline.kernels.table import choose
 from wattline.kernels.variants import MEMORY_BYTES_A_CLOCK, GemmProblem, SharedMemoryLayout, Variant, layout
 
-_ARGUMENTS = struct.Struct("128s128s128s6Q10i40x")  # of cuda/matmul.cu
+_ARGUMENTS = struct.Struct("128s128s128s128s6Q10i40x")  # of cuda/matmul.cu
 _MOST_STREAMING_TOKENS = 128  # with more, memory is not the limit
 _MOST_KEPT_BYTES = 32 << 20  # of results that the next kernel may still find in L2
 STORED_ROWS = 32  # of a box in which staged results leave
@@ -31,7 +31,7 @@ def matmul(
     variant: Variant | None = None,
     chained: bool = False,
 ) -> Tensor:
-    """`x` and `bias` are 16-bit and on the current device. Without `variant`, the tables choose.
+    """`x` and `bias` are 16-bit and on the current device. Without `variant`, it is chosen.
 
     It is `chained` if the kernel before lets it start early. Its weights then stream in with no help.
     """
@@ -99,12 +99,13 @@ def launch(
     variant = variant or choose(problem, *card(x.device.index))
     kernel, grid, sizes = _plan(problem, variant, x.dtype, x.device.index)
     out = x.new_empty(m, pitch)
-    x_map = driver.tensor_map(x.data_ptr(), m, columns, x.stride(0), variant.tokens // variant.share)
+    box = variant.tokens // variant.share
+    x_maps = (driver.tensor_map(x.data_ptr(), m, columns, x.stride(0), rows) for rows in (box, m % box or box))
     out_map = driver.tensor_map(out.data_ptr(), m, pitch, pitch, STORED_ROWS) if variant.slots else driver.NO_MAP
     scales = rows.tokens if problem.scheme == "fp8_block" else None
     scale_map = driver.NO_MAP if scales is None else driver.row_map(scales.data_ptr(), *scales.shape, variant.tokens)
     pointers = map(driver.address, (blocks, channels, bias, rows.tokens, table, out))
-    kernel.launch(grid, _ARGUMENTS.pack(x_map, out_map, scale_map, *pointers, m, *sizes))
+    kernel.launch(grid, _ARGUMENTS.pack(*x_maps, out_map, scale_map, *pointers, m, *sizes))
     return out if pitch == n else out[:, :n].clone(memory_format=torch.contiguous_format)
 
 

@@ -1,4 +1,4 @@
-"""Which variant runs each shape: the user's own tuning, then the shipped tables, then a rule."""
+"""Which variant runs each shape: the user's own tuning, or else the cost model's choice."""
 
 import functools
 import re
@@ -18,9 +18,6 @@ from wattline.kernels.variants import GemmProblem, Variant, layout
 
 Objective = Literal["time", "energy"]
 VERSION = 1
-SHIPPED_FOLDER = Path(__file__).parent / "tables"
-_STAND_IN = "NVIDIA H100 80GB HBM3"  # for cards with as many SMs and no table of their own
-_STAND_IN_SMS = 132
 
 
 class TunedVariant(Struct, frozen=True):
@@ -61,7 +58,7 @@ def read_choices(path: Path) -> list[TunedVariant]:
     try:
         return read_versioned(path, TuningTable, "tuning", VERSION).choices if path.exists() else []
     except UserError as error:
-        raise UserError(f"{error}. Delete that file to go back to the shipped choices") from None
+        raise UserError(f"{error}. Delete that file to go back to the default choices") from None
 
 
 def keep(gpu: str, choices: Iterable[TunedVariant]) -> None:
@@ -72,20 +69,18 @@ def keep(gpu: str, choices: Iterable[TunedVariant]) -> None:
 
 
 def forget() -> None:
-    """Read the tables anew at the next call."""
+    """Read the table anew at the next call."""
     _variants.cache_clear()
     choose.cache_clear()
 
 
 @functools.cache
-def _variants(gpu: str, sms: int) -> dict[tuple[Operands, int, int, int], Variant]:
-    paths = [table_path(_STAND_IN, SHIPPED_FOLDER)] if sms == _STAND_IN_SMS else []
-    paths += [table_path(gpu, SHIPPED_FOLDER), table_path(gpu)]
-    return {choice.key: choice.variant for path in paths for choice in read_choices(path)}
+def _variants(gpu: str) -> dict[tuple[Operands, int, int, int], Variant]:
+    return {choice.key: choice.variant for choice in read_choices(table_path(gpu))}
 
 
 @functools.lru_cache(4096)
 def choose(problem: GemmProblem, gpu: str, sms: int) -> Variant:
     """Never a search, so that a first call is quick and every process adds its sums in the same order."""
-    tuned = _variants(gpu, sms).get((problem.scheme, bucket(problem.m), problem.n, problem.k))
+    tuned = _variants(gpu).get((problem.scheme, bucket(problem.m), problem.n, problem.k))
     return tuned if tuned and layout(problem, tuned) else default_variant(problem, sms)

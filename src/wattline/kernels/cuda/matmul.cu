@@ -25,6 +25,7 @@
 
 struct Arguments {
   TensorMap x_map;
+  TensorMap rest_map;   // the same, in boxes of the rows that whole ones leave over
   TensorMap out_map;    // with SLOTS
   TensorMap scale_map;  // with BLOCKS, of `tokens`
   const u8* blocks;     // see packing.py
@@ -81,7 +82,7 @@ struct Pipeline {
   }
 };
 
-static_assert(sizeof(Arguments) == 512, "hopper.py packs this many bytes");
+static_assert(sizeof(Arguments) == 640, "hopper.py packs this many bytes");
 
 #include "scheduler.cuh"
 #include "producer.cuh"

@@ -7,8 +7,8 @@ constexpr u16 ALL_PEERS = (1 << PEERS) - 1;
 struct Producer {
   const Arguments& a;
   const TileScheduler& tiles;
-  // The blocks that read a weight do so at about the same time, and the tokens are what L2 should keep.
-  const u64 weight_policy = cache_policy(true), shared_policy = cache_policy(false);
+  // The blocks that read a weight do so at about the same time, so L2 keeps the tokens. Experts' tiles drift apart.
+  const u64 weight_policy = cache_policy(!(GROUPED && SLOTS)), shared_policy = cache_policy(false);
 
   // Rows past the end repeat the last one, and are never stored.
   DEVICE u64 block(const Tile& tile, int group, int k) const {
@@ -16,7 +16,8 @@ struct Producer {
   }
 
   DEVICE void load_weights(const Pipeline& ring, const Tile& tile, int k) const {
-    expect_bytes(ring.full(), X_BYTES + tile.groups * BLOCK_BYTES + SCALE_BYTES);
+    const int tokens = GROUPED ? TOKENS : min(max(a.m - tile.token, 0), TOKENS);
+    expect_bytes(ring.full(), tokens * (X_BYTES / TOKENS) + tile.groups * BLOCK_BYTES + SCALE_BYTES);
 #pragma unroll
     for (int group = 0; group < GROUPS && group < tile.groups; ++group) {
       constexpr int PART = BLOCK_BYTES / STACK;
@@ -31,15 +32,18 @@ struct Producer {
   }
 
   // Many SMs read the same tokens, which goes much faster through a tensor map than as plain bytes. A box is
-  // 128 bytes wide, so 16-bit activations take two.
+  // 128 bytes wide, so 16-bit activations take two. TMA is slow to fill rows past the end with zeros, so the last
+  // box is shorter, unless GROUPED. What the ring held in their place only goes into sums that are never stored.
   DEVICE void load_tokens(const Pipeline& ring, int token, int k) const {
     constexpr int PART = TOKENS / SHARE, BOXES = X_BYTES / TOKENS / 128;
+    const int row = token + tiles.share * PART;
+    const TensorMap& map = !GROUPED && row + PART > a.m ? a.rest_map : a.x_map;
 #pragma unroll
-    for (int box = 0; box < BOXES; ++box) {
+    for (int box = 0; box < BOXES && (GROUPED || row < a.m); ++box) {
       const u32 to = ring.x() + (box * TOKENS + tiles.share * PART) * 128;
-      const int column = ((tiles.k_first + k) * BOXES + box) * 64, row = token + tiles.share * PART;
-      if (SHARE > 1) tma_load_multicast(to, a.x_map, column, row, ring.full(), ALL_PEERS);
-      else tma_load(to, a.x_map, column, row, ring.full());
+      const int column = ((tiles.k_first + k) * BOXES + box) * 64;
+      if (SHARE > 1) tma_load_multicast(to, map, column, row, ring.full(), ALL_PEERS);
+      else tma_load(to, map, column, row, ring.full());
     }
     if (BLOCKS) tma_load(ring.scales(), a.scale_map, token, tiles.k_first + k, ring.full());
   }
@@ -66,6 +70,7 @@ struct Producer {
 DEVICE void produce(const Arguments& a, Pipeline ring, TileScheduler tiles) {
   const Producer producer{a, tiles};
   prefetch_map(a.x_map);
+  if (!GROUPED) prefetch_map(a.rest_map);
   if (BLOCKS) prefetch_map(a.scale_map);
   Tile tile = tiles.take();
   const int early = producer.load_early(ring, tile);
