@@ -12,6 +12,7 @@ from wattline.passport.store import load_passport
 from wattline.planning.candidates import CandidateBuilder
 from wattline.planning.launch import launch_lines
 from wattline.planning.question import Gpu, PlanQuestion
+from wattline.serving.cases import MemoryCase, ServeCase, predict_memory, predict_serve
 from wattline.serving.configuration import Configuration, Speculation
 from wattline.serving.kv_layout import start_up_bytes
 from wattline.serving.memory import divide_memory
@@ -186,6 +187,15 @@ def test_the_default_release_is_the_newest_that_serves_the_model_on_the_gpu(gpu,
         True,
         False,
     )
+
+
+@pytest.mark.parametrize("load", [{}, {"concurrency": 32, "input_tokens": 4000, "output_tokens": 16}])
+def test_a_prediction_takes_the_same_release_as_a_plan(load):
+    kind, predict = (ServeCase, predict_serve) if load else (MemoryCase, predict_memory)
+    default, last, newest = (
+        predict(kind(gpu="v100", model="qwen3-8b", engine_version=version, **load)) for version in ("", "0.19", "0.36")
+    )
+    assert default == last != newest
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from wattline.serving.sim.build import build_replica
 from wattline.serving.sim.closed_loop import loop_traffic, run_benchmark
 from wattline.serving.sim.kv import PAGE_TOKENS
 from wattline.serving.sim.replica import Replica
-from wattline.serving.support import check_gpu
+from wattline.serving.support import check_gpu, default_version
 from wattline.workload.model import KvType, Model, Weights, load_model
 from wattline.workload.traffic import MAX_REQUESTS
 
@@ -143,10 +143,11 @@ def predict_serve(case: ServeCase) -> ServePrediction:
 
 def predict_memory(case: MemoryCase) -> MemoryPrediction:
     model, passport = load_model(case.model), load_passport(case.gpu)
-    sequences, step_tokens = default_limits(case.engine, case.engine_version, passport.card)
+    version = case.engine_version or default_version(case.engine, model, passport.card)
+    sequences, step_tokens = default_limits(case.engine, version, passport.card)
     config = Configuration(
         engine=case.engine,
-        engine_version=case.engine_version,
+        engine_version=version,
         weights=case.weights or model.weights,
         kv=case.kv,
         tp=case.tp,
@@ -172,8 +173,8 @@ def predict_memory(case: MemoryCase) -> MemoryPrediction:
 
 def serve_config(case: ServeCase, model: Model, card: Card) -> Configuration:
     """The engine's own defaults, with what the case states."""
-    weights = case.weights or model.weights
-    sequences, step_tokens = default_limits(case.engine, case.engine_version, card)
+    weights, version = case.weights or model.weights, case.engine_version or default_version(case.engine, model, card)
+    sequences, step_tokens = default_limits(case.engine, version, card)
     drafts = own_drafts(case.mtp, case.acceptance) if case.mtp else None
     clients = math.ceil(case.concurrency / case.dp)  # of a rank
     if case.engine == "trtllm":  # it does not cut prompts, and its recipes give a step room for just one
@@ -182,7 +183,7 @@ def serve_config(case: ServeCase, model: Model, card: Card) -> Configuration:
         step_tokens = max(step_tokens // case.dp, 256)
     config = Configuration(
         engine=case.engine,
-        engine_version=case.engine_version,
+        engine_version=version,
         weights=weights,
         kv=case.kv or usual_kv(case.engine, weights),
         tp=case.tp,
@@ -194,7 +195,7 @@ def serve_config(case: ServeCase, model: Model, card: Card) -> Configuration:
         max_step_tokens=step_tokens,
         max_length=case.input_tokens + case.output_tokens,
         power_limit_w=case.power_limit_w,
-        prefix_cache=not model.has_state or policy_of(case.engine, case.engine_version).hybrid_prefix_cache,
+        prefix_cache=not model.has_state or policy_of(case.engine, version).hybrid_prefix_cache,
         plugin=case.plugin,
     )
     if case.plugin and (need := why_no_plugin(model, card, config)):
