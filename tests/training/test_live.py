@@ -267,6 +267,7 @@ def test_ranks_whose_clocks_differ_end_at_the_same_step(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", ["", "infer", "ddp", "compile", "graphs", "ddp compile"])
 def test_a_live_audit_finds_the_odd_dimension(wattline, tmp_path, options):
+    """It needs the GPU to itself: a step that other work has slowed is rightly left out."""
     launcher = torchrun(1 if options == "ddp" else 2) if "ddp" in options else [sys.executable]
     run = wattline("audit", "--json", "--out", tmp_path / "out", "--", *launcher, JOB, *options.split())
     assert run.status == 0, run.err
