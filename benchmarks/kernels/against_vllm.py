@@ -2,7 +2,7 @@
 
     python -m benchmarks.kernels.against_vllm --out rows.jsonl     measure; exits 1 if a target is missed
     python -m benchmarks.kernels.against_vllm --show rows.jsonl    print the tables of an earlier run
-    python -m benchmarks.kernels.against_vllm --gains rows.jsonl   replace the gains that `plan --plugin` counts on
+    python -m benchmarks.kernels.against_vllm --gains rows.jsonl   replace this card's gains for `plan --plugin`
     python -m benchmarks.kernels.against_vllm --warm 0 8           only compile the first of 8 parts of what runs
 
 All get the same lifelike values, quantize their own inputs, and are checked against the unquantized result. Calls are
@@ -246,6 +246,7 @@ def show(path):
 
 def write_gains(path):
     """For predictions. Times are summed over the shapes, since the largest take most of a step, and gain least."""
+    from wattline.passport.store import load_passport
     from wattline.serving.cost.plugin import GAINS_FILE
 
     rows, gains = list(compared(read(path))), {}
@@ -256,9 +257,9 @@ def write_gains(path):
             m: round(fmean([row["gain"] for row in some], [row["us"] for row in some]), 2)
             for m, some in by_tokens.items()
         }
-    GAINS_FILE.write_text(
-        "{\n" + ",\n".join(f' "{name}": {json.dumps(each)}' for name, each in gains.items()) + "\n}\n"
-    )
+    l2_mib = round(load_passport(rows[0]["gpu"]).card.l2_bytes / 2**20)
+    cards = json.loads(GAINS_FILE.read_text()) | {str(l2_mib): gains}
+    GAINS_FILE.write_text(json.dumps(cards, indent=1) + "\n")
 
 
 def _cell(rows):

@@ -18,6 +18,12 @@ def test_a_step_gains_less_than_its_gemms(weights):
     assert 1.05 < gain("llama-3.1-8b", weights=weights) < 1.29
 
 
+def test_each_card_gains_what_was_measured_on_its_kind():
+    """vLLM's 8-bit kernels come nearer to an H100's bandwidth than to an H200's."""
+    h100, h200 = (gain("llama-3.1-8b", weights="fp8", gpu=gpu) for gpu in ("h100", "h200"))
+    assert h100 < h200 - 0.01
+
+
 def test_experts_that_vllm_keeps_gain_nothing():
     spread, whole = (gain("mixtral-8x7b", weights="w4a16", tp=2, ep=ep) for ep in (2, 1))
     assert 1 < spread < 1.06 < whole

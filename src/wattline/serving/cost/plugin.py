@@ -35,19 +35,23 @@ def plugin_refusal(need: str | None) -> UserError:
     return UserError(f"Wattline's plug-in needs {need}; ask for that, or drop --plugin")
 
 
-def with_plugin(demand: Demand, kernel: Kernel, tokens: Size, model: Model, config: Configuration) -> Demand:
-    """The joules stay, so at the power limit little is gained. That is as measured."""
+def with_plugin(
+    demand: Demand, kernel: Kernel, tokens: Size, model: Model, card: Card, config: Configuration
+) -> Demand:
+    """The joules stay, so at the power limit little is gained. That is as on an H200, and too little on an H100."""
+    measured = _gains(card.l2_bytes)
     rounded_on_load = model.weights == "bf16" and config.weights == "fp8"
     takes_experts = model.gated and config.ep == config.dp == 1 and not rounded_on_load
-    if kernel not in _gains() or (kernel.startswith("experts") and not takes_experts):
+    if kernel not in measured or (kernel.startswith("experts") and not takes_experts):
         return demand
-    counts, gains = zip(*sorted(_gains()[kernel].items()), strict=True)
+    counts, gains = zip(*sorted(measured[kernel].items()), strict=True)
     gain = np.interp(np.log(np.maximum(tokens, 1)), np.log(counts), gains)
     times = ("fixed_s", "memory_s", "fabric_clocks", "sm_clocks", "burst_s")
     return demand._replace(**{name: getattr(demand, name) / gain for name in times})
 
 
 @functools.cache
-def _gains() -> dict[Kernel, dict[int, float]]:
-    """By the tokens of a step."""
-    return msgspec.json.decode(GAINS_FILE.read_bytes(), type=dict[Kernel, dict[int, float]])
+def _gains(l2_bytes: float) -> dict[Kernel, dict[int, float]]:
+    """By the tokens of a step, on the measured card whose MiB of L2 are nearest: an H100's 50, or an H200's 60."""
+    cards = msgspec.json.decode(GAINS_FILE.read_bytes(), type=dict[int, dict[Kernel, dict[int, float]]])
+    return cards[min(cards, key=lambda mib: abs(mib * 2**20 - l2_bytes))]

@@ -90,7 +90,8 @@ class ForwardStep(Struct, frozen=True):
         found = {name: [demand(op) for op in ops] for name, ops in parts.items()}
         if self.config.plugin:
             timed = zip(found["gemms"], parts["gemms"], strict=True)
-            found["gemms"] = [with_plugin(each, op.kernel, batch.tokens, self.model, self.config) for each, op in timed]
+            replica = self.model, self.card, self.config
+            found["gemms"] = [with_plugin(each, op.kernel, batch.tokens, *replica) for each, op in timed]
         waiting_s = self._collectives_s(batch)
         waiting_j = self.card.energy.busy_w * waiting_s  # the SMs spin on their peers' flags
         return found | {"collectives": [Demand(waiting_s, 0.0, 0.0, 0.0, 0.0, waiting_j, 0.0)]}
