@@ -25,11 +25,11 @@ from statistics import fmean, geometric_mean
 
 from benchmarks.kernels.matmul import print_table, print_targets
 from benchmarks.kernels.shapes import EXPERT_LAYERS, FITTED, UNSEEN
+from wattline.kernels.schemes import SCHEMES
 
 OURS, FEW, MANY = "Wattline", (1, 16, 64, 128), (512, 4096)
 EXPERT_TOKENS = (1, 8, 32, 128, 512, 4096)
 WORST_ERROR = {"w8a8": 0.03, "fp8": 0.06, "fp8_block": 0.06, "w4a16": 0.15}
-PLAIN = ("w8a8", "fp8", "w4a16")
 BYTES = {"w4a16": 0.5 + 2 / 128}  # a weight; the rest have one
 KERNELS = {  # as predictions name them
     "gemm_int8": "w8a8",
@@ -52,8 +52,8 @@ def jobs():
         yield from ((dense, model, scheme, *shape) for shape in shapes for scheme in WORST_ERROR)
     yield from ((experts, model, scheme) for model in EXPERT_LAYERS for scheme in ("fp8", "fp8_block", "w4a16"))
     for model, shapes in FITTED.items():
-        yield from ((dense, model, scheme, *shape) for shape in shapes for scheme in PLAIN)
-    yield from ((layer, SUSTAINED_LAYER, scheme) for scheme in PLAIN)
+        yield from ((dense, model, scheme, *shape) for shape in shapes for scheme in SCHEMES)
+    yield from ((layer, SUSTAINED_LAYER, scheme) for scheme in SCHEMES)
 
 
 def lifelike(*size):
@@ -229,7 +229,8 @@ def read(path):
 
 def show(path):
     """Prints Markdown, and returns whether every target holds."""
-    rows = list(compared(read(path)))
+    timings = read(path)
+    rows = list(compared(timings))
     print(
         f"{rows[0]['gpu']}. The fastest peer's time over ours: geometric mean (worst), and our share of the ceiling.\n"
     )
@@ -241,7 +242,7 @@ def show(path):
                 cells = [_cell([row for row in own if row["m"] == m]) for m in counts]
                 lines.append((f"{label}, `{scheme}`", ", ".join(sorted({row["peer"] for row in own})), *cells))
         print_table(("Tokens", "Fastest peers", *counts), lines)
-    return print_targets(targets(rows, list(compared(read(path), layers=True))))
+    return print_targets(targets(rows, list(compared(timings, layers=True))))
 
 
 def write_gains(path):

@@ -93,7 +93,7 @@ def work_of(problem: GemmProblem, variant: Variant, stages: int, sms: int, m_til
     at_once = usable * variant.resident
     last_wave = blocks % at_once if blocks > at_once else 0
     pieces = variant.pieces(problem, last_wave, at_once) if last_wave else 1
-    turns = blocks / (usable * variant.resident)
+    turns = blocks / at_once
     weight_bytes = variant.groups * problem.block_bytes
     read = min(m_tiles, problem.likely_tiles(problem.m) if variant.slots else m_tiles) if problem.experts else 1
     return Work(

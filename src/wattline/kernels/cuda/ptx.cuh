@@ -34,7 +34,6 @@ DEVICE u32 to_half2(float low, float high) {
     asm(op "." HALF "x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));    \
     return pair;                                                        \
   }
-PAIRWISE(subtract_pairs, "sub.rn")
 PAIRWISE(multiply_pairs, "mul.rn")
 PAIRWISE(max_pairs, "max.NaN")
 PAIRWISE(min_pairs, "min.NaN")
