@@ -220,6 +220,16 @@ def test_a_last_wave_of_any_size_in_any_cluster(backend, scheme):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+@pytest.mark.parametrize("scheme", ["w8a8", "fp8", "fp8_block"])
+@pytest.mark.parametrize("variant", [Variant(32, 192, resident=2), Variant(128, 128, share=2, slots=1)])
+def test_tiles_that_start_at_different_points_of_k(backend, scheme, variant):
+    m, n, k = variant.tokens - 3, 18_000, 5100
+    assert variant.phases(GemmProblem(scheme, m, n, k)) > 1
+    backend.check(backend.tokens(m, k, scheme), backend.weight(n, k, scheme), variant=variant)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("group_size", [32, 128])
 def test_scales_of_any_size_and_sign_in_one_row(backend, dtype, group_size):

@@ -15,10 +15,16 @@ from wattline.kernels.inputs import EarlyWeights, Rows, aligned, prepare
 from wattline.kernels.packing import Packed
 from wattline.kernels.records import Activations, Norm
 from wattline.kernels.table import choose
-from wattline.kernels.variants import MEMORY_BYTES_A_CLOCK, GemmProblem, SharedMemoryLayout, Variant, layout
+from wattline.kernels.variants import (
+    MEMORY_BYTES_A_CLOCK,
+    MOST_STREAMING_TOKENS,
+    GemmProblem,
+    SharedMemoryLayout,
+    Variant,
+    layout,
+)
 
-_ARGUMENTS = struct.Struct("128s128s128s128s6Q10i40x")  # of cuda/matmul.cu
-_MOST_STREAMING_TOKENS = 128  # with more, memory is not the limit
+_ARGUMENTS = struct.Struct("128s128s128s128s6Q11i36x")  # of cuda/matmul.cu
 _MOST_KEPT_BYTES = 32 << 20  # of results that the next kernel may still find in L2
 STORED_ROWS = 32  # of a box in which staged results leave
 
@@ -38,8 +44,8 @@ def matmul(
     problem = problem_of(x.shape[0], weight, activations)
     driver.bind_context(x.device.index)
     variant = variant or choose(problem, *card(x.device.index))
-    early = None if chained or problem.m > _MOST_STREAMING_TOKENS else EarlyWeights(weight.blocks, variant.split)
-    rows = prepare(x, problem, activations, early=early)
+    early = EarlyWeights(weight.blocks, variant.split, variant.phases(problem), variant.groups * variant.share)
+    rows = prepare(x, problem, activations, early=None if chained or problem.m > MOST_STREAMING_TOKENS else early)
     return launch(problem, variant, rows, weight.blocks, weight.channels, bias)
 
 
@@ -129,7 +135,8 @@ def _plan(
     pace = running * cluster * variant.groups * problem.block_bytes // MEMORY_BYTES_A_CLOCK
     band, last_wave = max(1, variant.band // variant.stack), tiles % running
     sizes = [problem.n, problem.k_blocks, m_tiles, memory.stages, band, pace, tiles - last_wave]
-    sizes += [variant.pieces(problem, last_wave, running), 2 * problem.m * problem.n > _MOST_KEPT_BYTES]
+    sizes += [variant.pieces(problem, last_wave, running), variant.phases(problem)]
+    sizes += [2 * problem.m * problem.n > _MOST_KEPT_BYTES]
     return kernel, cluster * (running if variant.persistent(problem) else tiles), sizes
 
 

@@ -12,7 +12,7 @@ from wattline.kernels import driver, nvrtc
 from wattline.kernels.records import Activations, Norm
 from wattline.kernels.variants import GemmProblem
 
-_ARGUMENTS = struct.Struct("10Qq4i2f5i4x")
+_ARGUMENTS = struct.Struct("10Qq4i2f7i4x")
 _EARLY_BYTES, _FETCHING_BLOCKS = 4 << 20, 32  # what memory delivers before the GEMM starts
 
 
@@ -39,10 +39,12 @@ class Rows(NamedTuple):
 
 
 class EarlyWeights(NamedTuple):
-    """The 8-bit weights of the GEMM, and its split of K, if their first bytes are to be fetched into L2."""
+    """The 8-bit weights of the GEMM, and where in K its tiles start, if their first bytes are to be fetched into L2."""
 
     blocks: Tensor
     split: int
+    phases: int
+    tile_rows: int  # of blocks, in a cluster's tile
 
 
 def prepare(
@@ -76,9 +78,10 @@ def prepare(
         driver.address, (x, values, tokens, low, high, weight, residual, summed, gather, early and early.blocks)
     )
     sizes = x.stride(0), m, problem.k, parts, top
-    streams, split = (early.blocks.shape[0] * early.split, early.split) if early and quantized else (0, 1)
-    early_bytes = streams and min(_EARLY_BYTES // streams // 1024 * 1024, groups // split * 8192)
-    numbers = epsilon, spec.scale or 0, spec.zero, count * parts, streams, split, early_bytes
+    streams = len(early.blocks) * early.split if early and quantized else 0
+    split, phases, tile_rows = early[1:] if early else (1, 1, 1)
+    early_bytes = streams and min(_EARLY_BYTES // streams // 1024 * 1024, groups // split // phases * 8192)
+    numbers = epsilon, spec.scale or 0, spec.zero, count * parts, streams, split, phases, tile_rows, early_bytes
     kernel.launch(count * parts + _FETCHING_BLOCKS * bool(early_bytes), _ARGUMENTS.pack(*pointers, *sizes, *numbers))
     return Rows(values, tokens, summed)
 

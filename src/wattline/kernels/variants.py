@@ -12,6 +12,8 @@ SHARED_BYTES = 227 * 1024  # the most that one block may have
 SM_SHARED_BYTES = 228 * 1024  # of which each resident block loses 1 KiB to the driver
 MAX_STAGES = 24
 MEMORY_BYTES_A_CLOCK = 1700  # an H100's bandwidth over its SM clock; the kernels care little for an error of a third
+MOST_STREAMING_TOKENS = 128  # with more, memory is not the limit
+_CAMPING_BYTES = 320 * 1024  # an H100 streams addresses that lie so far apart up to a fifth more slowly
 # Tokens by channels. The registers hold no larger ones.
 TILES = [
     *itertools.product((8, 16, 32, 64), (64, 128, 192, 256, 320)),
@@ -93,6 +95,11 @@ class Variant(Struct, frozen=True, omit_defaults=True):
     @property
     def cluster(self) -> int:
         return self.split * self.share * self.stack
+
+    def phases(self, problem: GemmProblem) -> int:
+        """The points of K at which tiles start. Tiles in one phase read the same tokens, which L2 likes."""
+        streams = problem.m <= MOST_STREAMING_TOKENS and self.split == 1 and not problem.experts
+        return 4 if streams and problem.k_blocks * problem.block_bytes % _CAMPING_BYTES == 0 else 1
 
     def pieces(self, problem: GemmProblem, last_wave: float, at_once: int) -> int:
         """Into which each tile of the last wave is cut, where there is room for `at_once` tiles."""

@@ -25,13 +25,14 @@ struct Arguments {
   int zero;
   int workers;            // blocks that make rows; any after them fetch weights
   int streams;            // the GEMM's rows of weight blocks, times its split of K
-  int split, early_bytes;
+  int split, phases, tile_rows, early_bytes;
 };
 
 // After an ordinary kernel, the GEMM starts a microsecond after this one. Meanwhile its first bytes go into L2.
 DEVICE void prefetch_weights(const Arguments& a) {
   const int k_blocks = (a.k + 127) / 128, stream = threadIdx.x * (gridDim.x - a.workers) + blockIdx.x - a.workers;
-  const u32 block = stream / a.split * k_blocks + k_blocks * (stream % a.split) / a.split;
+  const int row = stream / a.split, phase = row / a.tile_rows % a.phases;
+  const u32 block = row * k_blocks + k_blocks * (stream % a.split) / a.split + k_blocks * phase / a.phases;
   if (stream < a.streams) prefetch_bytes(a.blocks + u64(block) * 8192, a.early_bytes);
 }
 

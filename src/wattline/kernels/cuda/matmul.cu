@@ -40,6 +40,7 @@ struct Arguments {
   int band;             // token tiles that go through all channels together, so that they stay in L2
   int pace;             // clocks that memory takes to deliver a stage to every running block
   int whole, pieces;    // each tile after the first `whole` is cut into so many pieces
+  int phases;           // neighbouring tiles start at so many points of K, and wrap around
   int past_l2;          // whether the results are more than L2 could keep
 };
 

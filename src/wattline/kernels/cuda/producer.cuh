@@ -10,9 +10,14 @@ struct Producer {
   // The blocks that read a weight do so at about the same time, so L2 keeps the tokens. Experts' tiles drift apart.
   const u64 weight_policy = cache_policy(!(GROUPED && SLOTS)), shared_policy = cache_policy(false);
 
+  DEVICE int k_block(const Tile& tile, int k) const {
+    k += tile.k_start;
+    return tiles.k_first + (k < tiles.k_count ? k : k - tiles.k_count);
+  }
+
   // Rows past the end repeat the last one, and are never stored.
   DEVICE u64 block(const Tile& tile, int group, int k) const {
-    return (tile.expert_row + min(tile.row + group, (a.n - 1) / 64)) * a.k_blocks + tiles.k_first + k;
+    return (tile.expert_row + min(tile.row + group, (a.n - 1) / 64)) * a.k_blocks + k_block(tile, k);
   }
 
   DEVICE void load_weights(const Pipeline& ring, const Tile& tile, int k) const {
@@ -34,18 +39,18 @@ struct Producer {
   // Many SMs read the same tokens, which goes much faster through a tensor map than as plain bytes. A box is
   // 128 bytes wide, so 16-bit activations take two. TMA is slow to fill rows past the end with zeros, so the last
   // box is shorter, unless GROUPED. What the ring held in their place only goes into sums that are never stored.
-  DEVICE void load_tokens(const Pipeline& ring, int token, int k) const {
+  DEVICE void load_tokens(const Pipeline& ring, const Tile& tile, int k) const {
     constexpr int PART = TOKENS / SHARE, BOXES = X_BYTES / TOKENS / 128;
-    const int row = token + tiles.share * PART;
+    const int row = tile.token + tiles.share * PART;
     const TensorMap& map = !GROUPED && row + PART > a.m ? a.rest_map : a.x_map;
 #pragma unroll
     for (int box = 0; box < BOXES && (GROUPED || row < a.m); ++box) {
       const u32 to = ring.x() + (box * TOKENS + tiles.share * PART) * 128;
-      const int column = ((tiles.k_first + k) * BOXES + box) * 64;
+      const int column = (k_block(tile, k) * BOXES + box) * 64;
       if (SHARE > 1) tma_load_multicast(to, map, column, row, ring.full(), ALL_PEERS);
       else tma_load(to, map, column, row, ring.full());
     }
-    if (BLOCKS) tma_load(ring.scales(), a.scale_map, token, tiles.k_first + k, ring.full());
+    if (BLOCKS) tma_load(ring.scales(), a.scale_map, tile.token, k_block(tile, k), ring.full());
   }
 
   // Weights do not depend on the kernel before, so they stream in while it finishes: into the ring, then into L2.
@@ -76,14 +81,14 @@ DEVICE void produce(const Arguments& a, Pipeline ring, TileScheduler tiles) {
   const int early = producer.load_early(ring, tile);
   pdl_wait();
 #pragma unroll 1
-  for (int k = 0; k < early; ++k, ring.advance()) producer.load_tokens(ring, tile.token, k);
+  for (int k = 0; k < early; ++k, ring.advance()) producer.load_tokens(ring, tile, k);
 
   for (int k = early;; k = 0, tile = tiles.take()) {
 #pragma unroll 1
     for (; k < tiles.k_count; ++k, ring.advance()) {
       wait_barrier(ring.empty(), ring.parity ^ 1);
       producer.load_weights(ring, tile, k);
-      producer.load_tokens(ring, tile.token, k);
+      producer.load_tokens(ring, tile, k);
     }
     if (!tiles.more()) break;
   }

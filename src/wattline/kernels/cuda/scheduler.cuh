@@ -4,6 +4,7 @@ struct Tile {
   int token, end;       // its first token, and one past the last that exists
   int row;              // its first row of weight blocks
   int expert_row;       // the rows of all the experts before its own
+  int k_start = 0;
   int groups = GROUPS;  // fewer in a piece of a tile
 };
 
@@ -28,6 +29,7 @@ struct TileScheduler {
     const int row = (at.y * SHARE + share) * GROUPS;
     Tile tile = {int(at.x * STACK + stack) * TOKENS, a.m, row, 0};
     if (GROUPED) tile = {int(entry.x), int(entry.x + (entry.y >> 16)), row, int(entry.y & 0xFFFF) * (a.n / 64)};
+    if (SPLIT == 1 && !GROUPED && a.phases > 1) tile.k_start = at.y % a.phases * k_count / a.phases;
     if (is_piece()) tile.groups = GROUPS / a.pieces, tile.row += u32(index - a.whole) % a.pieces * tile.groups;
     if (PERSISTENT) index += gridDim.x / CLUSTER, look_up();
     return tile;
