@@ -12,10 +12,14 @@ from wattline.passport.store import load_passport
 from wattline.planning.candidates import CandidateBuilder
 from wattline.planning.launch import launch_lines
 from wattline.planning.question import Gpu, PlanQuestion
+from wattline.planning.samples.cost import Sampler
+from wattline.planning.throughput import full_pace
 from wattline.serving.cases import MemoryCase, ServeCase, predict_memory, predict_serve
 from wattline.serving.configuration import Configuration, Speculation
+from wattline.serving.cost.step_table import Typical
 from wattline.serving.kv_layout import start_up_bytes
 from wattline.serving.memory import divide_memory
+from wattline.serving.routing.heat import build_machine
 from wattline.serving.sim.simulate import Slo
 from wattline.workload.model import load_model
 from wattline.workload.traffic_synthetic import synthetic_traffic
@@ -194,6 +198,22 @@ def test_a_prediction_takes_the_same_release_as_a_plan(load):
     kind, predict = (ServeCase, predict_serve) if load else (MemoryCase, predict_memory)
     default, last, newest = (
         predict(kind(gpu="v100", model="qwen3-8b", engine_version=version, **load)) for version in ("", "0.19", "0.36")
+    )
+    assert default == last != newest
+
+
+@pytest.mark.parametrize(
+    "outcome",
+    [
+        lambda model, gpu, config: full_pace(model, gpu.card, config, 4000, 400),
+        lambda model, gpu, config: Sampler(model, gpu, config, 4000, 400).spend(64),
+        lambda model, gpu, config: build_machine(model, gpu.card, config, Typical(500, 600)).replica.limits,
+    ],
+    ids=["jobs and capacity", "samples", "gateway"],
+)
+def test_every_other_replica_takes_that_release_too(outcome):
+    default, last, newest = (
+        outcome(LLAMA, load_passport("v100"), Configuration(engine_version=version)) for version in ("", "0.19", "0.36")
     )
     assert default == last != newest
 

@@ -24,7 +24,7 @@ from wattline.serving.sim.build import build_replica
 from wattline.serving.sim.closed_loop import loop_traffic, run_benchmark
 from wattline.serving.sim.kv import PAGE_TOKENS
 from wattline.serving.sim.replica import Replica
-from wattline.serving.support import check_gpu, default_version
+from wattline.serving.support import check_gpu, default_version, with_version
 from wattline.workload.model import KvType, Model, Weights, load_model
 from wattline.workload.traffic import MAX_REQUESTS
 
@@ -220,7 +220,7 @@ def fitting_replica(
     """A replica for requests of one size, or a refusal that says why none can run."""
     if (length := input_tokens + output_tokens) > model.max_context:
         raise UserError(f"{model.name} takes {model.max_context:,} tokens at most, and a request has {length:,}")
-    config = replace(config, max_length=length)
+    config = replace(with_version(model, card, config), max_length=length)
     _room_for_one(model, card, config, length)
     replica = build_replica(model, card, config, Typical(input_tokens, input_tokens + output_tokens / 2), costs)
     return replace(replica, max_length=length)

@@ -3,6 +3,8 @@
 vLLM's and SGLang's limits are those of their source and their wheels' kernels, and TensorRT-LLM's those of its manual.
 """
 
+from msgspec.structs import replace
+
 from wattline.core.errors import UserError
 from wattline.physics.card import Architecture, Card
 from wattline.serving.configuration import Configuration, Engine
@@ -33,6 +35,10 @@ def default_version(engine: Engine, model: Model, card: Card) -> str:
     if last := last_release(engine, model, card):
         return f"{last}.0"
     return CHECKED_VERSIONS[engine][1] if engine in CHECKED_VERSIONS else "unknown"
+
+
+def with_version(model: Model, card: Card, config: Configuration) -> Configuration:
+    return replace(config, engine_version=config.engine_version or default_version(config.engine, model, card))
 
 
 def needed_gpu(card: Card, config: Configuration) -> str | None:

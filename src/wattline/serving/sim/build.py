@@ -29,6 +29,7 @@ from wattline.serving.memory import divide_memory
 from wattline.serving.sim.front_end import FrontEndCosts
 from wattline.serving.sim.replica import LaunchCosts, Replica, StepCost
 from wattline.serving.sim.scheduler import SchedulerConfig
+from wattline.serving.support import with_version
 from wattline.workload.model import Model
 from wattline.workload.steps import kv_bytes, stage_share
 from wattline.workload.traffic import Traffic
@@ -68,7 +69,7 @@ def build_replica(
     `known` keeps the GPU's costs between calls that differ only in the configuration.
     """
     check_config(model, config)
-    model = as_served(model, config.engine)
+    model, config = as_served(model, config.engine), with_version(model, card, config)
     cache_bytes = divide_memory(model, card, config).cache_bytes
     config = replace(config, max_sequences=most_sequences(model, config, cache_bytes, typical.context_tokens))
     step = ForwardStep(model, card, config, costs or coefficients().costs(card, config.engine))
