@@ -48,6 +48,15 @@ def test_memory_is_what_vllm_took_as_it_started(start):
     assert 8192 * sequences == pytest.approx(start["kv_tokens"], rel=0.001)
 
 
+@pytest.mark.parametrize("folder", sorted(RESULTS.parent.glob("heldout-*")), ids=lambda folder: folder.name)
+def test_the_cache_is_what_vllm_sized_for_itself(folder):
+    for start in map(json.loads, (folder / "servers.jsonl").read_text().splitlines()):
+        model, gpu, config, _ = VllmResults(folder).servers[start["server"]]
+        model = replace(model, encoder_parameters=0)
+        sequences = divide_memory(model, card(gpu), config).cache_bytes / start_up_bytes(model, config, 8192)
+        assert 0.98 < 8192 * sequences / start["kv_tokens"] <= 1, start["server"]
+
+
 def test_graphs_count_against_the_fraction_in_the_releases_that_size_them():
     def lost_bytes(model, version):
         config = Configuration(engine_version=version, memory_fraction=0.9)
@@ -58,6 +67,8 @@ def test_graphs_count_against_the_fraction_in_the_releases_that_size_them():
     versions = ("0.19.0", "0.20.0", "0.26.0", "0.29.0", "0.36.0")
     assert [lost_bytes(LLAMA, each) > 0.5 * GIB for each in versions] == [False, True, False, True, True]
     assert [lost_bytes(HYBRID, each) > 0.5 * GIB for each in versions] == [False, True, True, True, True]
+    early = replace(HYBRID, vllm_runner_v2="0.28")
+    assert [lost_bytes(early, each) > 0.5 * GIB for each in ("0.27.1", "0.28.0", "0.29.0")] == [True, False, True]
 
 
 def test_the_newest_vllm_takes_all_free_memory_but_a_margin():

@@ -120,6 +120,8 @@ def own_working_bytes(model: Model, step_tokens: int, decoding_rows: int) -> int
 
 def _on_runner_v2(model: Model, config: Configuration) -> bool:
     served = policy_of(config.engine, config.engine_version).runner_v2
+    if config.engine == "vllm" and model.vllm_runner_v2:
+        return not is_before(config.engine_version, model.vllm_runner_v2)
     return served == "all" or (served == "dense" and model.is_plain)
 
 

@@ -78,6 +78,7 @@ def model_from_config(
         fp32_router=text.flag("has_fp32_router"),
         fp32_state=_asks_for_fp32_state(text, attention),
         last_vllm=FAMILIES.get(text.family, {}).get("last_vllm", ""),
+        vllm_runner_v2=FAMILIES.get(text.family, {}).get("vllm_runner_v2", ""),
     )
     model = with_precision(model, layers, whole, text, checkpoint, doubts)
     model = with_true_bytes(model, len(layers), whole, checkpoint, doubts)

@@ -160,6 +160,7 @@ class Model(Struct, frozen=True):
     fp32_state: bool = True  # its config or its code asks for a recurrent state of 32 bits
     last_vllm: str = ""  # the last release to serve it, if a later one dropped it
     stream_rank: int = 0  # the bottleneck of hyper-connections that weigh each channel (Qwen4)
+    vllm_runner_v2: str = ""  # the release from which it runs on Model Runner V2, if ahead of others of its kind
 
     @property
     def layers(self) -> int:
