@@ -2,7 +2,6 @@
 
     python -m benchmarks.kernels.against_vllm --out rows.jsonl     measure; exits 1 if a target is missed
     python -m benchmarks.kernels.against_vllm --show rows.jsonl    print the tables of an earlier run
-    python -m benchmarks.kernels.against_vllm --gains rows.jsonl   replace this card's gains for `plan --plugin`
     python -m benchmarks.kernels.against_vllm --warm 0 8           only compile the first of 8 parts of what runs
 
 All get the same lifelike values, quantize their own inputs, and are checked against the unquantized result. Calls are
@@ -21,7 +20,7 @@ import time
 import traceback
 from collections import defaultdict
 from pathlib import Path
-from statistics import fmean, geometric_mean
+from statistics import geometric_mean
 
 from benchmarks.kernels.matmul import print_table, print_targets
 from benchmarks.kernels.shapes import EXPERT_LAYERS, FITTED, UNSEEN
@@ -31,15 +30,6 @@ OURS, FEW, MANY = "Wattline", (1, 16, 64, 128), (512, 4096)
 EXPERT_TOKENS = (1, 8, 32, 128, 512, 4096)
 WORST_ERROR = {"w8a8": 0.03, "fp8": 0.06, "fp8_block": 0.06, "w4a16": 0.15}
 BYTES = {"w4a16": 0.5 + 2 / 128}  # a weight; the rest have one
-KERNELS = {  # as predictions name them
-    "gemm_int8": "w8a8",
-    "gemm_fp8": "fp8",
-    "gemm_fp8_block": "fp8_block",
-    "gemm_w4a16": "w4a16",
-    "experts_fp8": "fp8_block",
-    "experts_fp8_row": "fp8",
-    "experts_w4a16": "w4a16",
-}
 PAST_L2_BYTES = 500e6
 # At the power limit the clock swings once a second, and a run's second half counts. On so tall a weight, our quicker
 # quantization of the inputs gains least.
@@ -245,24 +235,6 @@ def show(path):
     return print_targets(targets(rows, list(compared(timings, layers=True))))
 
 
-def write_gains(path):
-    """For predictions. Times are summed over the shapes, since the largest take most of a step, and gain least."""
-    from wattline.passport.store import load_passport
-    from wattline.serving.cost.plugin import GAINS_FILE
-
-    rows, gains = list(compared(read(path))), {}
-    for kernel, scheme in KERNELS.items():
-        own = [row for row in rows if row["scheme"] == scheme and ("top" in row) == kernel.startswith("experts")]
-        by_tokens = {m: [row for row in own if row["m"] == m] for m in sorted({row["m"] for row in own})}
-        gains[kernel] = {
-            m: round(fmean([row["gain"] for row in some], [row["us"] for row in some]), 2)
-            for m, some in by_tokens.items()
-        }
-    l2_mib = round(load_passport(rows[0]["gpu"]).card.l2_bytes / 2**20)
-    cards = json.loads(GAINS_FILE.read_text()) | {str(l2_mib): gains}
-    GAINS_FILE.write_text(json.dumps(cards, indent=1) + "\n")
-
-
 def _cell(rows):
     if not rows:
         return ""
@@ -277,11 +249,7 @@ def main():
     what.add_argument("--out", type=Path)
     what.add_argument("--show", type=Path)
     what.add_argument("--warm", type=int, nargs=2, metavar=("PART", "PARTS"))
-    what.add_argument("--gains", type=Path)
     options = parser.parse_args()
-    if options.gains:
-        write_gains(options.gains)
-        return
     if not options.show:
         measure(options.out, options.warm)
     if not options.warm:

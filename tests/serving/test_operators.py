@@ -10,7 +10,7 @@ from wattline.passport.store import load_passport
 from wattline.physics.run import settle, stacked
 from wattline.serving.calibration.coefficients import coefficients
 from wattline.serving.calibration.fit_kernels import time_ratios
-from wattline.serving.calibration.own_experts import own_experts
+from wattline.serving.calibration.side_by_side import vllm_experts
 from wattline.serving.calibration.vllm_runs import VllmResults
 from wattline.serving.configuration import Configuration
 from wattline.serving.cost.kernels import kernel_demand
@@ -80,7 +80,7 @@ def test_four_bit_weights_wait_for_the_sms_where_memory_is_fast():
 
 def test_layers_of_experts_take_what_we_measured():
     fits = coefficients().costs(H200, "vllm").kernels
-    for timings in own_experts(BENCHMARKS / "results/against-vllm-h200.jsonl"):
+    for timings in vllm_experts(BENCHMARKS / "results/against-vllm-h200.jsonl"):
         assert np.abs(time_ratios(timings, fits[timings.kernel]) - 1).mean() < 0.1
 
 

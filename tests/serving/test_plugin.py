@@ -1,32 +1,75 @@
 """Predictions and plans that count on the vLLM plug-in."""
 
+import importlib
+import json
+from pathlib import Path
+
+import numpy as np
 import pytest
 
 import wattline
 from wattline.core.errors import UserError
+from wattline.passport.store import load_passport
+from wattline.serving.calibration.coefficients import coefficients
+from wattline.serving.calibration.fit_kernels import time_ratios
+from wattline.serving.calibration.side_by_side import plugin_kernels
+from wattline.serving.configuration import Configuration
+from wattline.serving.cost.step import ForwardStep, StepBatch
+from wattline.workload.model import load_model
+from wattline.workload.steps import elementwise_ops
 
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 LOOP = {"gpu": "h100", "concurrency": 1, "requests": 2, "input_tokens": 64, "output_tokens": 64, "kv": "bf16"}
 
 
-def gain(model, **options):
-    stock, ours = (wattline.predict_performance(model, plugin=on, **LOOP | options) for on in (False, True))
-    return stock.tpot_ms.value / ours.tpot_ms.value
+def test_its_kernels_take_what_we_measured():
+    fits = coefficients().plugin
+    for timings in plugin_kernels(BENCHMARKS / "results/against-vllm-h100.jsonl"):
+        assert np.abs(time_ratios(timings, fits[timings.kernel]) - 1).mean() < 0.08
 
 
-@pytest.mark.parametrize("weights", ["fp8", "w8a8", "w4a16"])
-def test_a_step_gains_less_than_its_gemms(weights):
-    assert 1.05 < gain("llama-3.1-8b", weights=weights) < 1.29
+@pytest.mark.parametrize("results", ["plugin-h100", "plugin-h200"])
+def test_servers_that_are_in_no_fit_run_inside_their_intervals(results, monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS / "vllm")
+    rows = list(importlib.import_module("benchmarks.vllm.plugin").compared(BENCHMARKS / "vllm/results" / results))
+    assert len(rows) == 18
+    for _, _, (_, measured), _, (stock, ours), ceiling in rows:
+        assert ours.tokens_per_s.low < measured < min(ours.tokens_per_s.high, ceiling)
+        assert ours.tokens_per_s.value > stock.tokens_per_s.value
 
 
-def test_each_card_gains_what_was_measured_on_its_kind():
-    """vLLM's 8-bit kernels come nearer to an H100's bandwidth than to an H200's."""
-    h100, h200 = (gain("llama-3.1-8b", weights="fp8", gpu=gpu) for gpu in ("h100", "h200"))
-    assert h100 < h200 - 0.01
+@pytest.mark.parametrize(
+    ("model", "tp", "launches"),
+    [("llama-3.1-8b", 1, 96), ("llama-3.1-8b", 2, 32), ("qwen3-30b-a3b", 1, 48), ("gemma-3-27b", 1, 0)],
+)
+def test_only_the_norms_and_activations_that_it_can_fuse_lose_their_launch(model, tp, launches):
+    ops = elementwise_ops(load_model(model), 8.0, tp=tp, fused=True)
+    assert sum(op.count for op in ops if op.fused) == launches
+    assert sum(op.count for op in ops) == sum(op.count for op in elementwise_ops(load_model(model), 8.0, tp=tp))
 
 
-def test_experts_that_vllm_keeps_gain_nothing():
-    spread, whole = (gain("mixtral-8x7b", weights="w4a16", tp=2, ep=ep) for ep in (2, 1))
-    assert 1 < spread < 1.06 < whole
+@pytest.mark.parametrize(
+    ("weights", "ep", "taken"), [("w4a16", 1, True), ("w4a16", 2, False), ("w8a8", 1, False), ("fp8", 1, False)]
+)
+def test_vllm_keeps_experts_that_are_spread_over_gpus_in_int8_or_rounded_as_they_load(weights, ep, taken):
+    card, config = load_passport("h100").card, Configuration(weights=weights, tp=2, ep=ep, plugin=True)
+    costs = coefficients().costs(card, "vllm")
+    parts, fits = ForwardStep(load_model("mixtral-8x7b"), card, config, costs).operators(StepBatch(1.0, 1.0))
+    ours = {op.kernel.partition("_")[0] for op in parts["gemms"] if fits[op.kernel] != costs.kernels[op.kernel]}
+    assert ours == ({"gemm", "experts"} if taken else {"gemm"})
+
+
+@pytest.mark.parametrize("kind", ["int", "float"])
+@pytest.mark.parametrize(("inputs", "need"), [(None, "8-bit activations"), ({"dynamic": False}, "as they come")])
+def test_8_bit_checkpoints_that_it_leaves_alone_are_refused(kind, inputs, need, tmp_path):
+    width = {"num_bits": 8, "type": kind, "symmetric": True}
+    group = {"targets": ["Linear"], "weights": width | {"strategy": "channel"}}
+    group["input_activations"] = inputs and width | inputs | {"strategy": "tensor"}
+    quantization = {"quant_method": "compressed-tensors", "ignore": ["lm_head"], "config_groups": {"all": group}}
+    dimensions = json.loads((BENCHMARKS / "vllm/models.json").read_text())["Qwen3-8B"]
+    (tmp_path / "config.json").write_text(json.dumps(dimensions | {"quantization_config": quantization}))
+    with pytest.raises(UserError, match=need):
+        wattline.predict_performance(str(tmp_path), plugin=True, **LOOP)
 
 
 @pytest.mark.parametrize(

@@ -133,6 +133,7 @@ def with_precision(
         model,
         weights=max(quantized, key=quantized.__getitem__, default="bf16"),
         fp8_blocks=any(each.format == FP8_BLOCKS for each in stored),
+        int8_static=_stores_scales(scheme) and any(each.format == FORMATS["w8a8"] for each in stored),
         fp8_static=_stores_scales(scheme) and any(each.format == FORMATS["fp8"] for each in stored),
         kv="fp8" if cache_type == "fp8" or scheme.part("kv_cache_scheme").data.get("num_bits") == 8 else "bf16",
     )

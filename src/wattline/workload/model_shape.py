@@ -161,6 +161,7 @@ class Model(Struct, frozen=True):
     last_vllm: str = ""  # the last release to serve it, if a later one dropped it
     stream_rank: int = 0  # the bottleneck of hyper-connections that weigh each channel (Qwen4)
     vllm_runner_v2: str = ""  # the release from which it runs on Model Runner V2, if ahead of others of its kind
+    int8_static: bool = False  # it stores the scales of its INT8 activations
 
     @property
     def layers(self) -> int:

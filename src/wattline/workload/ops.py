@@ -149,6 +149,7 @@ class Elementwise(Struct, frozen=True):
     row: Size = 0  # elements that one block must walk alone, as a norm does
     kernel: Kernel = ""
     shared_expert: bool = False
+    fused: bool = False  # into the GEMM after it, whose weights stream in meanwhile: it costs its bytes alone
 
     @property
     def flops(self) -> Size:

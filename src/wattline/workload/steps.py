@@ -210,20 +210,28 @@ def _indexer_ops(
     return [replace(scoring, kernel="gemm_bf16"), choosing]
 
 
-def elementwise_ops(model: Model, tokens: Size, gemms: Sequence[Matmul] = (), *, tp: int = 1) -> list[Op]:
+def elementwise_ops(
+    model: Model, tokens: Size, gemms: Sequence[Matmul] = (), *, tp: int = 1, fused: bool = False
+) -> list[Op]:
     """A compiled engine's kernels between these GEMMs: norms, rotation, cache writes, activations and routing.
 
     A kernel whose result is quantized for the next GEMM walks its row twice: once for the scale, unless the
-    checkpoint stores that, and once to round.
+    checkpoint stores that, and once to round. `fused` GEMMs quantize their own input, and take in the RMSNorm or
+    SwiGLU that makes it.
     """
-    kernels = {op.kernel for op in gemms}
+    kernels = set() if fused else {op.kernel for op in gemms}
     by_row = bool(kernels & {"gemm_fp8", "gemm_int8"})
     scaling = by_row or bool(kernels & {"gemm_fp8_block", "gemm_fp4"})
     quantized = scaling or "gemm_fp8_tensor" in kernels
     hidden, gates, experts = model.hidden, 1 + model.gated, model.experts
     # 16-bit elements that a token reads and writes, launches, and the row that one block walks alone.
     walks = model.norms / 2 + scaling
-    passes: list[tuple[float, float, float]] = [((3 + walks) * hidden, model.blocks, walks * hidden)]
+    swiglu = fused and model.gated and model.norms == 2  # Gemma's norms and GELU are of other kinds
+    # So are hybrids' norms. That before experts has two readers, and that after an all-reduce goes into it.
+    taken = (model.blocks - (experts.layers if experts else 0)) * (swiglu and tp == 1 and not model.has_state)
+    spared = 2 * any(op.dtype != "bf16" for op in gemms)  # 16-bit rows, which are neither written nor read back
+    inside: list[tuple[float, float, float]] = [((4 - spared) * hidden, taken, 0)]
+    passes: list[tuple[float, float, float]] = [((3 + walks) * hidden, model.blocks - taken, walks * hidden)]
     passes.append((2 * model.streams * hidden, 2 * model.blocks * (model.streams > 1), 0))  # hyper-connections
     norms = model.qk_norm * (1 + (model.qk_norm_spans_heads and tp > 1))  # kernels, before and after an all-reduce
     for attn in model.attention:
@@ -240,13 +248,18 @@ def elementwise_ops(model: Model, tokens: Size, gemms: Sequence[Matmul] = (), *,
     def activation(ffn: float, layers: float) -> tuple[float, float, float]:
         return (gates * (1 + by_row) + 1) * ffn / tp, layers * bool(ffn), gates * ffn / tp * by_row
 
-    passes += [activation(*mlp) for mlp in model.mlps]
+    if swiglu:
+        inside += [((3 - spared) * ffn / tp, layers * bool(ffn), 0) for ffn, layers in model.mlps]
+    else:
+        passes += [activation(*mlp) for mlp in model.mlps]
     shared = [activation(experts.shared_ffn, experts.layers)] if experts else []
     if experts:  # adding the shared experts' result to the routed ones'
         passes.append((2 * hidden, experts.layers * bool(experts.shared_ffn), 0))
     return [
-        Elementwise(2.0 * tokens * size, count, row=row, kernel="elementwise", shared_expert=part is shared)
-        for part in (passes, shared)
+        Elementwise(
+            2.0 * tokens * size, count, 0, row, "elementwise", shared_expert=part is shared, fused=part is inside
+        )
+        for part in (passes, shared, inside)
         for size, count, row in part
         if count
     ]

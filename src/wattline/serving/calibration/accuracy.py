@@ -78,7 +78,7 @@ def trust(model: Model, passport: Passport, config: Configuration, *, disaggrega
             (_UNMEASURED_FEATURE, f"multi-token prediction is taken to give {gain}, which varies with the text")
         )
     if config.plugin:
-        doubts.append((_PLUGIN, "the gain of Wattline's plug-in was measured on H200s only, with vLLM 0.26"))
+        doubts.append((_PLUGIN, "Wattline's plug-in was measured with vLLM 0.26 only, on one GPU at a time"))
     if disaggregated:
         doubts.append((_UNMEASURED_FEATURE, "disaggregated prefill and decode were checked on few runs, in TPOT only"))
     if NODE_GPUS < config.gpus <= domain_gpus(card):

@@ -84,6 +84,7 @@ class Coefficients(Struct, frozen=True, kw_only=True):
     version: int = 1
     credit: str = ""
     kernels: dict[str, dict[str, dict[Kernel, KernelFit]]]  # by architecture and engine
+    plugin: dict[Kernel, KernelFit] = {}  # Wattline's kernels in vLLM
     all_reduces: dict[str, dict[str, AllReduceFit]]
     all_to_alls: dict[str, AllToAllFit]  # by architecture, and "network"
     deratings: dict[str, Derating] = {}
@@ -106,9 +107,7 @@ class Coefficients(Struct, frozen=True, kw_only=True):
             kernel: derating.applied(kernel, next((fits[kernel] for fits in timed if kernel in fits), KernelFit()))
             for kernel in get_args(Kernel)
         }
-        for name, fit in kernels.items():
-            energy = self.energies.get(name) or self.energies.get(name.partition("_")[0], 1.0)
-            kernels[name] = replace(fit, energy=energy * fit.energy)
+        kernels, plugin = self._with_energies(kernels), self._with_energies(self.plugin)
         if architecture.startswith("cdna"):  # hipBLASLt has a kernel for each shape, as cuBLAS has
             kernels["gemm_fp8"] = kernels["gemm_fp8_tensor"]
         elif not (engine == "trtllm" or architecture == "blackwell"):
@@ -123,7 +122,11 @@ class Coefficients(Struct, frozen=True, kw_only=True):
             start_us = 2 * (all_reduce.start_us + all_reduce.peers_us)
             exchange = AllToAllFit(max(start_us, exchange.start_us), all_reduce.link_share * all_reduce.crowding)
         network = self.all_to_alls["network"]
-        return EngineCosts(kernels, all_reduce, exchange, network, self.hosts[engine], self.expert_skew)
+        return EngineCosts(kernels, all_reduce, exchange, network, self.hosts[engine], self.expert_skew, plugin)
+
+    def _with_energies(self, fits: dict[Kernel, KernelFit]) -> dict[Kernel, KernelFit]:
+        factors = {name: self.energies.get(name) or self.energies.get(name.partition("_")[0], 1.0) for name in fits}
+        return {name: replace(fit, energy=factors[name] * fit.energy) for name, fit in fits.items()}
 
 
 def _on_measured_card(fits: dict[Kernel, KernelFit], hopper: dict[Kernel, KernelFit]) -> dict[Kernel, KernelFit]:

@@ -26,7 +26,8 @@ _RANGES = {
     "passes": (0.0, 20.0, 2.0),
     "overlap": (0.35, 3.0, 0.5),
 }
-_POWER_RANGES = {"energy": (0.3, 4.0, 0.5), "weight_pj": (0.0, 200.0, 30.0)}
+_ENERGY_RANGES = {"energy": (0.3, 4.0, 0.5)}
+_WEIGHT_RANGES, _FEW_ROWS = {"weight_pj": (0.0, 200.0, 30.0)}, 128  # with more rows, the arithmetic's joules hide it
 _EXPERT_RANGES = {"routing_us": (0.0, 4.0, 0.6), "foreign_passes": (0.0, 20.0, 2.0), "tile_us": (0.0, 20.0, 1.0)}
 _CUTLASS_RANGES = {"ragged": (0.0, 4.0, 1.0), "tile_us": (0.0, 20.0, 1.0)}
 # One card's timings cannot tell slow reading from slow unpacking. Such kernels read as well as any other.
@@ -52,7 +53,11 @@ def fit_kernel(tables: Sequence[KernelTimings], like: KernelFit = _PLAIN, *, smo
 
 def _fit(tables: Sequence[KernelTimings], like: KernelFit) -> tuple[float, KernelFit]:
     """With its loss."""
-    ranges = _RANGES | (_POWER_RANGES if any(each.power_w is not None for each in tables) else {})
+    held_rows = [
+        np.min(op.m) for each in tables if each.power_w is not None for op in each.ops if isinstance(op, Matmul)
+    ]
+    ranges = _RANGES | (_ENERGY_RANGES if held_rows else {})
+    ranges |= _WEIGHT_RANGES if any(rows <= _FEW_ROWS for rows in held_rows) else {}
     ranges |= _EXPERT_RANGES if tables[0].kernel.startswith("experts") else {}
     if like.cutlass:
         ranges = {name: each for name, each in ranges.items() if name != "tile"} | _CUTLASS_RANGES

@@ -23,8 +23,8 @@ from wattline.serving.calibration.fit_kernels import (
 )
 from wattline.serving.calibration.fit_runs import Prior, RunFit, fit_to_runs
 from wattline.serving.calibration.kernel_tables import KernelTables, KernelTimings, where
-from wattline.serving.calibration.own_experts import own_experts
 from wattline.serving.calibration.replay import MeasuredRun, of_case, passport_of
+from wattline.serving.calibration.side_by_side import plugin_kernels, vllm_experts
 from wattline.serving.calibration.vllm_host import measured_host
 from wattline.serving.calibration.vllm_runs import VllmResults
 from wattline.serving.cases import ServeCase
@@ -39,6 +39,11 @@ CREDIT = (
     "of SGLang and TensorRT-LLM are fitted to that package's sample of runs, and AMD's deratings to InferenceMAX's."
 )
 _MARLIN_LEAST = 1.1  # times a bf16 GEMM's arithmetic, as TensorRT-LLM's INT4 kernel takes on an A100
+_SAME_CODE: dict[Kernel, Kernel] = {
+    "experts_fp8_row": "gemm_fp8",
+    "experts_fp8": "gemm_fp8_block",
+    "experts_w4a16": "gemm_w4a16",
+}
 _UNREAD_HOST = HostCosts(**dict.fromkeys(HostCosts.__struct_fields__, 0.0))
 _FITTED_HOST = ("step_ms", "sequence_us", "launch_us", "request_ms", "stream_us")
 _DERATING = {
@@ -91,7 +96,7 @@ def fit_operators(sources: Sources) -> tuple[Coefficients, list[KernelError]]:
     ours = list(vllm.kernels())
     for kernel in {each.kernel for each in ours}:
         timed["hopper", "vllm", kernel] = [each for each in ours if each.kernel == kernel]
-    for timings in own_experts(sources.benchmarks / "results/against-vllm-h200.jsonl"):
+    for timings in vllm_experts(sources.benchmarks / "results/against-vllm-h200.jsonl"):
         timed["hopper", "vllm", timings.kernel].append(timings)
     fits = {key: fit_kernel(tables) for key, tables in timed.items()}
     by_row: tuple[str, str, Kernel] = "hopper", "vllm", "experts_fp8_row"  # timed on two shapes alone
@@ -108,15 +113,32 @@ def fit_operators(sources: Sources) -> tuple[Coefficients, list[KernelError]]:
         for key, fit in fits.items()
     ]
     all_to_alls, exchange_errors = fit_all_to_alls(sources.tables)
+    kernels = _nested(_with_expert_energy(fits) | _marlin(vllm) | stand_ins)
     fitted = Coefficients(
         credit=CREDIT,
-        kernels=_nested(_with_expert_energy(fits) | _marlin(vllm) | stand_ins),
+        kernels=kernels,
+        plugin=fit_plugin(sources.benchmarks / "results/against-vllm-h100.jsonl", kernels["hopper"]["vllm"]),
         all_reduces=_nested({key: fit_all_reduce(tables) for key, tables in links.items()}),
         all_to_alls=all_to_alls,
         hosts={"vllm": _UNREAD_HOST},
         expert_skew=0.0,  # the random routers of our own runs choose evenly
     )
     return replace(fitted, hosts={"vllm": measured_host(vllm, fitted)}, expert_skew=skew), errors + exchange_errors
+
+
+def fit_plugin(path: Path, stock: dict[Kernel, KernelFit]) -> dict[Kernel, KernelFit]:
+    """A weight costs the joules that one of as many bits does in vLLM's GEMMs.
+
+    Experts were timed on two shapes, and without power, so the rest is as in the dense GEMM of the same code.
+    """
+    timed, fits = defaultdict(list), dict[Kernel, KernelFit]()
+    for timings in plugin_kernels(path):
+        timed[timings.kernel].append(timings)
+    for kernel, tables in timed.items():
+        peer = stock["gemm_w4a16" if kernel == "gemm_w4a16" else "gemm_fp8"]
+        like = fits[_SAME_CODE[kernel]] if kernel in _SAME_CODE else KernelFit(weight_pj=peer.weight_pj)
+        fits[kernel] = fit_kernel(tables, like, smooth=True)
+    return fits
 
 
 def fit_all_to_alls(tables: Path) -> tuple[dict[str, AllToAllFit], list[KernelError]]:

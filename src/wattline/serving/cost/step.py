@@ -14,10 +14,10 @@ from wattline.serving.configuration import NODE_GPUS, Configuration, domain_gpus
 from wattline.serving.cost.collectives import AllReduceFit, AllToAllFit, Fabric
 from wattline.serving.cost.host import HostCosts, Launches
 from wattline.serving.cost.kernels import KernelFit, kernel_demand, with_own_gemms
-from wattline.serving.cost.plugin import with_plugin
+from wattline.serving.cost.plugin import taken_kernels
 from wattline.serving.engines import is_amd, policy_of, routes_in_fp32
 from wattline.workload.model import Model
-from wattline.workload.ops import ELEMENT_BYTES, Attention, Kernel, Op, Size
+from wattline.workload.ops import ELEMENT_BYTES, Attention, Elementwise, Kernel, Op, Size
 from wattline.workload.steps import attention_ops, elementwise_ops, gemm, matmul_ops, sampling_ops
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -38,6 +38,7 @@ class EngineCosts(Struct, frozen=True):
     network: AllToAllFit
     host: HostCosts
     expert_skew: float  # see `ExpertRouter.skew`
+    plugin: Mapping[Kernel, KernelFit]  # Wattline's, for those of vLLM's that it can replace
 
 
 class Sequences(NamedTuple):
@@ -83,15 +84,13 @@ class ForwardStep(Struct, frozen=True):
 
         def demand(op: Op) -> Demand:
             asked = kernel_demand(self.card, op, fits[op.kernel], gap_us)
+            if isinstance(op, Elementwise) and op.fused:
+                return asked._replace(fixed_s=0.0 * asked.fixed_s)
             if isinstance(op, Attention) or not op.shared_expert or is_amd(self.card):
                 return asked
             return asked._replace(fixed_s=asked.fixed_s * np.greater(batch.tokens, _SECOND_STREAM_TOKENS))
 
         found = {name: [demand(op) for op in ops] for name, ops in parts.items()}
-        if self.config.plugin:
-            timed = zip(found["gemms"], parts["gemms"], strict=True)
-            replica = self.model, self.card, self.config
-            found["gemms"] = [with_plugin(each, op.kernel, batch.tokens, *replica) for each, op in timed]
         waiting_s = self._collectives_s(batch)
         waiting_j = self.card.energy.busy_w * waiting_s  # the SMs spin on their peers' flags
         return found | {"collectives": [Demand(waiting_s, 0.0, 0.0, 0.0, 0.0, waiting_j, 0.0)]}
@@ -121,6 +120,8 @@ class ForwardStep(Struct, frozen=True):
         )
         if own := config.engine == "wattline" and weights in card.own_kernels:
             gemms, fits = with_own_gemms(card, weights, gemms, fits)
+        if config.plugin:
+            fits = {**fits, **taken_kernels(self.costs.plugin, model, config)}
         attention = [
             op
             for sequences, packed in ((batch.decode, True), (batch.prefill, False))
@@ -128,7 +129,7 @@ class ForwardStep(Struct, frozen=True):
             for op in attention_ops(model, *sequences, packed=packed, kv=config.kv, tp=tp)
         ]
         # Our own kernels quantize their input themselves.
-        between = elementwise_ops(model, batch.tokens, () if own else gemms, tp=tp)
+        between = elementwise_ops(model, batch.tokens, () if own else gemms, tp=tp, fused=config.plugin)
         return {
             "gemms": [*gemms],
             "attention": attention,
