@@ -44,8 +44,10 @@ def matmul(
     problem = problem_of(x.shape[0], weight, activations)
     driver.bind_context(x.device.index)
     variant = variant or choose(problem, *card(x.device.index))
-    early = EarlyWeights(weight.blocks, variant.split, variant.phases(problem), variant.groups * variant.share)
-    rows = prepare(x, problem, activations, early=None if chained or problem.m > MOST_STREAMING_TOKENS else early)
+    early = None
+    if not chained and problem.m <= MOST_STREAMING_TOKENS:
+        early = EarlyWeights(weight.blocks, variant.split, variant.phases(problem), variant.groups * variant.share)
+    rows = prepare(x, problem, activations, early=early)
     return launch(problem, variant, rows, weight.blocks, weight.channels, bias)
 
 

@@ -128,13 +128,13 @@ def with_precision(
             quantized[each.format.scheme] += matrix.elements * each.share
     if not quantized and scheme.part("config_groups").data:
         doubts.append("its quantization config names none of the usual modules, so all are taken to be in 16 bits")
-    cache_type = str(scheme.data.get("kv_cache_quant_algo")).lower()
+    cache_type, static = str(scheme.data.get("kv_cache_quant_algo")).lower(), _stores_scales(scheme)
     model = replace(
         model,
         weights=max(quantized, key=quantized.__getitem__, default="bf16"),
         fp8_blocks=any(each.format == FP8_BLOCKS for each in stored),
-        int8_static=_stores_scales(scheme) and any(each.format == FORMATS["w8a8"] for each in stored),
-        fp8_static=_stores_scales(scheme) and any(each.format == FORMATS["fp8"] for each in stored),
+        int8_static=static and any(each.format == FORMATS["w8a8"] for each in stored),
+        fp8_static=static and any(each.format == FORMATS["fp8"] for each in stored),
         kv="fp8" if cache_type == "fp8" or scheme.part("kv_cache_scheme").data.get("num_bits") == 8 else "bf16",
     )
     unusual = (each for each in stored if each != RoleFormat(each.role, model.usual_format(each.role, model.weights)))

@@ -257,7 +257,12 @@ def elementwise_ops(
         passes.append((2 * hidden, experts.layers * bool(experts.shared_ffn), 0))
     return [
         Elementwise(
-            2.0 * tokens * size, count, 0, row, "elementwise", shared_expert=part is shared, fused=part is inside
+            2.0 * tokens * size,
+            count,
+            row=row,
+            kernel="elementwise",
+            shared_expert=part is shared,
+            fused=part is inside,
         )
         for part in (passes, shared, inside)
         for size, count, row in part
