@@ -20,7 +20,7 @@ from msgspec.structs import asdict, replace
 from benchmarks.kernels.shapes import ALSO_FITTED, EXPERT_LAYERS, FITTED
 from wattline.kernels import grouped, hopper
 from wattline.kernels.cost import Constants, clocks, work_of
-from wattline.kernels.inputs import prepare
+from wattline.kernels.inputs import Routing, prepare
 from wattline.kernels.packing import pack
 from wattline.kernels.records import Activations
 from wattline.kernels.rounding import quantize_weight
@@ -92,7 +92,7 @@ def calls_of(problem, variant, x, weights, routings):
     routed = [grouped.route(ids, problem, variant.tokens, bool(variant.slots)) for ids in routings]
 
     def call(weight, rows, table, m):
-        gathered = prepare(x, replace(problem, m=m), Activations(), gather=rows)
+        gathered = prepare(x, replace(problem, m=m), Activations(), routing=Routing(rows))
         return hopper.launch(problem, variant, gathered, *weight, None, table)
 
     calls = [lambda w=w, r=r: call(w, *r) for w, r in zip(itertools.cycle(weights), routed, strict=False)]

@@ -21,12 +21,19 @@ def hopper(monkeypatch, tmp_path):
 
 
 SMALL_TILE, LARGE_TILE = Variant(16, 128, split=4), Variant(192, 128, share=2, slots=2)
-CASES = [("w8a8", 0, LARGE_TILE), ("fp8", 4, SMALL_TILE), ("fp8_block", 4, LARGE_TILE), ("w4a16", 0, SMALL_TILE)]
+CASES = [
+    ("w8a8", 0, LARGE_TILE),
+    ("fp8", 4, SMALL_TILE),
+    ("fp8_block", 4, LARGE_TILE),
+    ("w4a16", 0, SMALL_TILE),
+    ("w16a16", 0, SMALL_TILE),
+    ("w4a16", 4, Variant(8, 64)),
+]
 
 
-@pytest.mark.parametrize(("scheme", "experts", "variant"), [*CASES, ("w16a16", 0, SMALL_TILE)])
+@pytest.mark.parametrize(("scheme", "experts", "variant"), CASES)
 def test_the_matmul_compiles(hopper, scheme, experts, variant):
-    problem = GemmProblem(scheme, 300, 512, 512, group_size=32, zeros=scheme == "w8a8", experts=experts)
+    problem = GemmProblem(scheme, 300, 512, 512, 32, zeros=scheme == "w8a8", experts=experts, summed=bool(experts))
     assert hopper.matmul_code(problem, variant, torch.bfloat16).startswith(b"\x7fELF")
 
 
@@ -80,7 +87,7 @@ def test_a_cache_that_cannot_be_written_is_no_obstacle(hopper, tmp_path):
     from wattline.kernels.inputs import Modes, inputs_code
 
     (tmp_path / "kernels").write_text("a file where the folder would be")
-    assert inputs_code(Modes(gather=True), 2, torch.float16).startswith(b"\x7fELF")
+    assert inputs_code(Modes(routed=True), 2, torch.float16).startswith(b"\x7fELF")
 
 
 def test_what_is_compiled_ahead_is_loaded_too(hopper, monkeypatch):

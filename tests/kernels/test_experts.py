@@ -39,6 +39,12 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def deterministic(monkeypatch):
+    """Only the switch is read: PyTorch's own kernels, which would fill each new tensor, stay as they are."""
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+
+
 def layer(form, size, width, inner, device):
     scheme, options = FORMS[form]
 
@@ -112,15 +118,17 @@ def test_each_routing_in_fp16(device, routing):
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize("form", ["fp8", "fp8_block", "w4a16"])
-@pytest.mark.parametrize("m", [3, 150, 1500])
-def test_each_variant_is_right_and_repeats_itself(device, form, m):
+@pytest.mark.parametrize("pairs", [9, 450, 4500])
+@pytest.mark.parametrize("top", [2, 3])
+def test_each_variant_is_right_and_repeats_itself(device, deterministic, form, pairs, top):
     from wattline.kernels import grouped, hopper
     from wattline.kernels.search import candidates
 
-    weights, ids = layer(form, 16, 1088, 1100, device), (torch.rand(m, 3) ** 2 * 16).int().to(device)
-    x, shares = torch.randn(m, 1088, device=device).bfloat16(), torch.rand(m, 3, device=device)
+    m = pairs // top
+    weights, ids = layer(form, 16, 1088, 1100, device), (torch.rand(m, top) ** 2 * 16).int().to(device)
+    x, shares = torch.randn(m, 1088, device=device).bfloat16(), torch.rand(m, top, device=device)
     experts, expected = packed(weights), one_by_one(x, weights, ids, shares)
-    for variant in candidates(grouped.problems_of(3 * m, experts)[0], hopper.card(0)[1])[::2]:
+    for variant in candidates(grouped.problems_of(m, top, experts)[0], hopper.card(0)[1])[::2]:
         first, *again = (grouped.mix(x, experts, ids, shares, (variant, variant)) for _ in range(10))
         assert_rows_agree(first, expected)
         assert all(torch.equal(first, other) for other in again), variant
@@ -129,9 +137,10 @@ def test_each_variant_is_right_and_repeats_itself(device, form, m):
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize("m", [1, 40])
-def test_a_graph_of_layers_follows_new_routings(device, m):
-    experts, ids = packed(layer("fp8_block", 64, 1024, 384, device)), torch.zeros(6, m, 4, device=device).int()
-    x, shares = torch.randn(m, 1024, device=device).bfloat16(), torch.ones(m, 4, device=device)
+@pytest.mark.parametrize("top", [2, 4])
+def test_a_graph_of_layers_follows_new_routings(device, deterministic, m, top):
+    experts, ids = packed(layer("fp8_block", 64, 1024, 384, device)), torch.zeros(6, m, top, device=device).int()
+    x, shares = torch.randn(m, 1024, device=device).bfloat16(), torch.ones(m, top, device=device)
 
     def layers(between=lambda: None):
         out = x
@@ -148,6 +157,22 @@ def test_a_graph_of_layers_follows_new_routings(device, m):
         graph.replay()
         assert found.any()
         assert torch.equal(found, layers(torch.cuda.synchronize))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("m", [1, 40, 900])
+def test_the_order_of_the_sum_only_moves_last_bits(device, m):
+    experts, ids = packed(layer("fp8_block", 32, 1024, 384, device)), ROUTINGS["even"](m, 32, 8).to(device)
+    x, shares = torch.randn(m, 1024, device=device).bfloat16(), torch.rand(m, 8, device=device).softmax(1)
+    fused = mix(x, experts, ids, shares).float()
+    torch.use_deterministic_algorithms(True)
+    try:
+        ordered, again = mix(x, experts, ids, shares), mix(x, experts, ids, shares)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert torch.equal(ordered, again)
+    assert 0 < (fused - ordered).norm() < 2**-7 * fused.norm()
 
 
 @given(st.lists(st.integers(0, 300), min_size=1, max_size=9).filter(any), st.sampled_from([8, 32, 96]))

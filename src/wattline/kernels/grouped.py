@@ -1,7 +1,8 @@
 """Runs a layer of experts on an H100 or H200. Nothing is read back, so a CUDA graph can hold it.
 
 route.cu sorts the tokens by expert. inputs.cu gathers them as it quantizes, and later applies SwiGLU. matmul.cu
-multiplies all experts in one launch, and combine.cu adds up each token's results.
+multiplies all experts in one launch, and the second one adds up each token's results. It adds in any order, so
+combine.cu does that where more than two results must have a sum that repeats to the last bit.
 """
 
 import functools
@@ -15,12 +16,12 @@ from torch import Tensor
 
 from wattline.kernels import driver, hopper, nvrtc
 from wattline.kernels.experts import PackedExperts
-from wattline.kernels.inputs import prepare
+from wattline.kernels.inputs import Routing, prepare
 from wattline.kernels.records import Activations
 from wattline.kernels.search import expert_variants
 from wattline.kernels.variants import GemmProblem, Variant
 
-_ROUTE_ARGUMENTS, _COMBINE_ARGUMENTS = struct.Struct("3Q4i"), struct.Struct("4Q2i")
+_ROUTE_ARGUMENTS, _COMBINE_ARGUMENTS = struct.Struct("3Q4i"), struct.Struct("3Qi4x")
 _DYNAMIC = Activations()
 
 
@@ -29,22 +30,24 @@ def mix(
 ) -> Tensor:
     """`x` is 16-bit and on the current device. The two GEMMs' variants have the same tokens a tile."""
     ids, weights = ids.int().contiguous(), weights.float().contiguous()
-    first, second = problems_of(ids.numel(), experts)
+    first, second = problems_of(*ids.shape, experts)
     variants = variants or expert_variants(first, second, hopper.card(x.device.index)[1])
     driver.bind_context(x.device.index)
     rows, table, m = route(ids, first, variants[0].tokens, any(variant.slots for variant in variants))
 
-    (_, gate_up, down), gathered = experts, prepare(x, replace(first, m=m), _DYNAMIC, gather=rows)
+    (_, gate_up, down), gathered = experts, prepare(x, replace(first, m=m), _DYNAMIC, routing=Routing(rows))
     hidden = hopper.launch(first, variants[0], gathered, gate_up.blocks, gate_up.channels, None, table)
-    activated = prepare(hidden, replace(second, m=m, k=first.n // 2), _DYNAMIC, swiglu=True)
-    results = hopper.launch(second, variants[1], activated, down.blocks, down.channels, None, table)
-    return _combine(results, rows, weights, x.shape[1])
+    routing = Routing(rows, weights, x.new_empty(len(x), second.n) if second.summed else None)
+    activated = prepare(hidden, replace(second, m=m, k=first.n // 2), _DYNAMIC, swiglu=True, routing=routing)
+    results = hopper.launch(second, variants[1], activated, down.blocks, down.channels, None, table, routing.totals)
+    totals = results if second.summed else _combine(results, rows)
+    return totals if totals.shape == x.shape else totals[:, : x.shape[1]].clone(memory_format=torch.contiguous_format)
 
 
-def problems_of(pairs: int, experts: PackedExperts) -> tuple[GemmProblem, GemmProblem]:
-    size, stacks = experts.size, (experts.gate_up, experts.down)
+def problems_of(tokens: int, top: int, experts: PackedExperts) -> tuple[GemmProblem, GemmProblem]:
+    size, pairs, stacks = experts.size, tokens * top, (experts.gate_up, experts.down)
     first, second = (GemmProblem(s.operands, pairs, s.n // size, s.k, s.stored_group, experts=size) for s in stacks)
-    return first, second
+    return first, replace(second, summed=top <= 2 or not torch.are_deterministic_algorithms_enabled())
 
 
 def compile_ahead(problems: Iterable[tuple[GemmProblem, GemmProblem]], dtype: torch.dtype, device: int) -> None:
@@ -65,13 +68,12 @@ def route(ids: Tensor, problem: GemmProblem, tile_tokens: int, staged: bool) -> 
     return rows, table, problem.m + (alignment - 1) * min(problem.experts, problem.m)
 
 
-def _combine(results: Tensor, rows: Tensor, weights: Tensor, n: int) -> Tensor:
-    (m, top), vectors = rows.shape, math.ceil(n / 8)
+def _combine(results: Tensor, rows: Tensor) -> Tensor:
+    (m, top), vectors = rows.shape, results.shape[1] // 8
     out = results.new_empty(m, 8 * vectors)
-    pointers = map(driver.address, (results, rows, weights, out))
-    arguments = _COMBINE_ARGUMENTS.pack(*pointers, results.shape[1] // 8, vectors)
+    arguments = _COMBINE_ARGUMENTS.pack(*map(driver.address, (results, rows, out)), vectors)
     _combiner(top, out.dtype, out.device.index).launch(m * math.ceil(vectors / 128), arguments)
-    return out if n % 8 == 0 else out[:, :n].clone(memory_format=torch.contiguous_format)
+    return out
 
 
 @functools.cache

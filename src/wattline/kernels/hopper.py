@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from wattline.kernels import driver, nvrtc
@@ -24,8 +25,9 @@ from wattline.kernels.variants import (
     layout,
 )
 
-_ARGUMENTS = struct.Struct("128s128s128s128s6Q11i36x")  # of cuda/matmul.cu
+_ARGUMENTS = struct.Struct("128s128s128s128s7Q11i28x")  # of cuda/matmul.cu
 _MOST_KEPT_BYTES = 32 << 20  # of results that the next kernel may still find in L2
+_BYTES_IN_FLIGHT = 5e6  # of 4-bit weights, which keep memory busy
 STORED_ROWS = 32  # of a box in which staged results leave
 
 
@@ -87,9 +89,9 @@ def load_variants(wanted: list[tuple[GemmProblem, Variant]], dtype: torch.dtype,
 
 
 def compile_variants(wanted: Iterable[tuple[GemmProblem, Variant]], dtype: torch.dtype) -> None:
-    distinct = {(p.scheme, p.group_size, p.zeros, bool(p.experts), variant): p for p, variant in wanted}
+    distinct = {(_kind_of(problem), variant) for problem, variant in wanted}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda key: _code(distinct[key], key[-1], dtype), distinct))
+        list(pool.map(lambda each: matmul_code(*each, dtype), distinct))
 
 
 def launch(
@@ -100,19 +102,23 @@ def launch(
     channels: Tensor | None,
     bias: Tensor | None,
     table: Tensor | None = None,
+    totals: Tensor | None = None,
 ) -> Tensor:
-    """Experts have a `table` of tiles, and more rows than the problem's tokens, as each starts on a round one."""
+    """Experts have a `table` of tiles, and more rows than the problem's tokens, as each starts on a round one.
+
+    The results of a `summed` problem are added to `totals`.
+    """
     x, n = rows.values, problem.n
     (m, columns), pitch = x.shape, n + -n % 8
     variant = variant or choose(problem, *card(x.device.index))
     kernel, grid, sizes = _plan(problem, variant, x.dtype, x.device.index)
-    out = x.new_empty(m, pitch)
+    out = x.new_empty(m, pitch) if totals is None else totals
     box = variant.tokens // variant.share
     x_maps = (driver.tensor_map(x.data_ptr(), m, columns, x.stride(0), rows) for rows in (box, m % box or box))
-    out_map = driver.tensor_map(out.data_ptr(), m, pitch, pitch, STORED_ROWS) if variant.slots else driver.NO_MAP
+    out_map = driver.tensor_map(out.data_ptr(), len(out), pitch, pitch, STORED_ROWS) if variant.slots else driver.NO_MAP
     scales = rows.tokens if problem.scheme == "fp8_block" else None
     scale_map = driver.NO_MAP if scales is None else driver.row_map(scales.data_ptr(), *scales.shape, variant.tokens)
-    pointers = map(driver.address, (blocks, channels, bias, rows.tokens, table, out))
+    pointers = map(driver.address, (blocks, channels, bias, rows.tokens, table, rows.owners, out))
     kernel.launch(grid, _ARGUMENTS.pack(*x_maps, out_map, scale_map, *pointers, m, *sizes))
     return out if pitch == n else out[:, :n].clone(memory_format=torch.contiguous_format)
 
@@ -130,14 +136,16 @@ def _plan(
 ) -> tuple[driver.CudaKernel, int, list[int]]:
     """The kernel, the blocks to launch, and the integers that end its arguments."""
     memory, cluster = _layout(problem, variant), variant.cluster
-    kernel = _loaded(_code(problem, variant, dtype), variant.threads(problem), memory.total_bytes, cluster, device)
+    code = matmul_code(_kind_of(problem), variant, dtype)
+    kernel = _loaded(code, variant.threads(problem), memory.total_bytes, cluster, device)
     m_tiles = problem.most_tiles(variant.tokens * variant.stack)
     tiles = m_tiles * math.ceil(problem.n / (variant.channels * variant.share))  # a cluster's count as one
     running = min(tiles, max(1, card(device)[1] * variant.resident // cluster))
-    pace = running * cluster * variant.groups * problem.block_bytes // MEMORY_BYTES_A_CLOCK
+    stage_bytes = running * cluster * variant.groups * problem.block_bytes  # of all blocks
+    window = min(memory.stages, max(2, round(_BYTES_IN_FLIGHT / stage_bytes)) + bool(problem.experts))
     band, last_wave = max(1, variant.band // variant.stack), tiles % running
-    sizes = [problem.n, problem.k_blocks, m_tiles, memory.stages, band, pace, tiles - last_wave]
-    sizes += [variant.pieces(problem, last_wave, running), variant.phases(problem)]
+    sizes = [problem.n, problem.k_blocks, m_tiles, band, stage_bytes // MEMORY_BYTES_A_CLOCK, tiles - last_wave]
+    sizes += [variant.pieces(problem, last_wave, running), window, variant.phases(problem)]
     sizes += [2 * problem.m * problem.n > _MOST_KEPT_BYTES]
     return kernel, cluster * (running if variant.persistent(problem) else tiles), sizes
 
@@ -154,10 +162,9 @@ def _layout(problem: GemmProblem, variant: Variant) -> SharedMemoryLayout:
     return memory
 
 
-def _code(problem: GemmProblem, variant: Variant, dtype: torch.dtype) -> bytes:
+def _kind_of(problem: GemmProblem) -> GemmProblem:
     """The compiled matmul does not depend on the problem's sizes."""
-    kind = GemmProblem(problem.scheme, 1, 1, 1024, problem.group_size, problem.zeros, min(problem.experts, 1))
-    return matmul_code(kind, variant, dtype)
+    return replace(problem, m=1, n=1, k=1024, experts=min(problem.experts, 1))
 
 
 @functools.cache
@@ -173,6 +180,7 @@ def matmul_code(problem: GemmProblem, variant: Variant, dtype: torch.dtype) -> b
         "BLOCKS": problem.scheme == "fp8_block",
         "DENSE": problem.scheme == "w16a16",
         "GROUPED": bool(problem.experts),
+        "SUMMED": problem.summed,
         "ZEROS": problem.zeros,
         "GROUP_SIZE": problem.group_size,
         "BLOCK_BYTES": problem.block_bytes,
@@ -183,7 +191,10 @@ def matmul_code(problem: GemmProblem, variant: Variant, dtype: torch.dtype) -> b
         "WARPGROUPS": variant.warpgroups(problem),
         "PASSES": variant.passes(problem),
         **{name.upper(): getattr(variant, name) for name in ("tokens", "groups", "split", "share", "stack", "slots")},
-        **{name.upper(): getattr(memory, name) for name in ("inbox_at", "tokens_at", "barriers_at", "ring_at")},
+        **{
+            name.upper(): getattr(memory, name)
+            for name in ("inbox_at", "tokens_at", "barriers_at", "ring_at", "stages")
+        },
         "WGMMA": f'"m64n{width}{types}"',
         "SUMS_TEXT": '"{' + ", ".join(f"%{i}" for i in sums) + '}"',
         "SUMS(s)": ", ".join(f"SUM(s[{i}])" for i in sums),

@@ -12,7 +12,7 @@ from wattline.kernels import driver, nvrtc
 from wattline.kernels.records import Activations, Norm
 from wattline.kernels.variants import GemmProblem
 
-_ARGUMENTS = struct.Struct("10Qq4i2f7i4x")
+_ARGUMENTS = struct.Struct("13Qq5i2f7i")
 _EARLY_BYTES, _FETCHING_BLOCKS = 4 << 20, 32  # what memory delivers before the GEMM starts
 
 
@@ -29,13 +29,22 @@ class Modes(NamedTuple):
     norm: bool = False
     residual: bool = False
     swiglu: bool = False
-    gather: bool = False
+    routed: bool = False
 
 
 class Rows(NamedTuple):
     values: Tensor  # 16-bit as TMA sees them, so two to an element if they are quantized
     tokens: Tensor | None = None  # their scales, zero points and sums
     summed: Tensor | None = None  # x plus a norm's residual
+    owners: Tensor | None = None  # each row's token, if there are totals
+
+
+class Routing(NamedTuple):
+    """Pairs of a token and an expert, as `[tokens, top]`."""
+
+    rows: Tensor
+    shares: Tensor | None = None  # the router's weights, by which a SwiGLU is scaled
+    totals: Tensor | None = None  # which a SwiGLU clears, if the GEMM is to add its results to them
 
 
 class EarlyWeights(NamedTuple):
@@ -53,19 +62,19 @@ def prepare(
     spec: Activations,
     norm: Norm | None = None,
     swiglu: bool = False,
-    gather: Tensor | None = None,
+    routing: Routing | None = None,
     early: EarlyWeights | None = None,
 ) -> Rows:
-    """The `problem.m` rows of a GEMM. `gather[tokens, top]` says to which of them each token goes."""
+    """The `problem.m` rows of a GEMM."""
     x, m, scheme = aligned(x), problem.m, problem.scheme
     quantized, blocks = scheme not in ("w4a16", "w16a16"), scheme == "fp8_block"
-    if not (quantized or norm or swiglu or gather is not None):
+    if not (quantized or norm or swiglu or routing):
         return Rows(x)
     weight, epsilon, residual = norm or (None, 0.0, None)
     whole = quantized and not blocks and spec.needs_range
     modes = Modes(
         quantized, scheme == "w8a8", blocks, spec.symmetric or blocks, spec.static and not blocks, whole, problem.zeros,
-        norm is not None, residual is not None, swiglu, gather is not None,
+        norm is not None, residual is not None, swiglu, routing is not None,
     )  # fmt: skip
     groups = math.ceil(problem.k / 128)
     values = x.new_empty(m, groups * (64 if quantized else 128))
@@ -73,17 +82,18 @@ def prepare(
     summed = None if residual is None else torch.empty_like(residual)
     low, high = x.aminmax() if whole else (None, None)
     kernel, parts = _kernel(groups, modes, x.dtype, x.device.index)
-    count, top = (m, 1) if gather is None else (gather.numel(), gather.shape[1])
-    pointers = map(
-        driver.address, (x, values, tokens, low, high, weight, residual, summed, gather, early and early.blocks)
-    )
-    sizes = x.stride(0), m, problem.k, parts, top
+    rows, shares, totals = routing or (None, None, None)
+    count, top = (m, 1) if rows is None else (rows.numel(), rows.shape[1])
+    owners = None if totals is None else x.new_empty(m, dtype=torch.int32)
+    tensors = x, values, tokens, low, high, weight, residual, summed, rows, shares, owners, totals
+    pointers = map(driver.address, (*tensors, early and early.blocks))
+    sizes = x.stride(0), m, problem.k, parts, top, 0 if totals is None else totals.shape[1] // 8
     streams = len(early.blocks) * early.split if early and quantized else 0
     split, phases, tile_rows = early[1:] if early else (1, 1, 1)
     early_bytes = streams and min(_EARLY_BYTES // streams // 1024 * 1024, groups // split // phases * 8192)
     numbers = epsilon, spec.scale or 0, spec.zero, count * parts, streams, split, phases, tile_rows, early_bytes
     kernel.launch(count * parts + _FETCHING_BLOCKS * bool(early_bytes), _ARGUMENTS.pack(*pointers, *sizes, *numbers))
-    return Rows(values, tokens, summed)
+    return Rows(values, tokens, summed, owners)
 
 
 def aligned(x: Tensor) -> Tensor:

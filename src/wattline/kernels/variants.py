@@ -36,6 +36,7 @@ class GemmProblem(Struct, frozen=True):
     group_size: int = 128  # as stored, for w4a16
     zeros: bool = False  # w8a8 with zero points on either side
     experts: int = 0  # each has a weight of this shape, and the m tokens are dealt among them
+    summed: bool = False  # the experts' results are added up by token
 
     @property
     def flops(self) -> int:
@@ -162,14 +163,14 @@ class SharedMemoryLayout(Struct, frozen=True):
 
 def layout(problem: GemmProblem, variant: Variant) -> SharedMemoryLayout | None:
     """None where the variant cannot run the problem."""
-    planes = 3 if problem.zeros else int(problem.scheme in ("w8a8", "fp8"))
+    row_words = (3 if problem.zeros else problem.scheme in ("w8a8", "fp8")) + bool(problem.experts)
     consumers = variant.warpgroups(problem)
     staging = consumers * variant.slots * 8192
     units = 4 * variant.groups * variant.tokens // 8
     inbox = 0 if variant.split == 1 else math.ceil(units / variant.split) * variant.split * 512
     apart = inbox if variant.tokens <= 32 else 0  # a large inbox waits until the ring is idle, and takes its place
     tokens_at = staging + apart
-    barriers_at = tokens_at + variant.groups * variant.tokens * 4 * planes
+    barriers_at = tokens_at + consumers * variant.tokens * 4 * row_words
     ring_at = math.ceil((barriers_at + 16 + 16 * MAX_STAGES) / 1024) * 1024
 
     # Where blocks share an SM, each leaves 1 KiB more for the kernel that quantizes activations.

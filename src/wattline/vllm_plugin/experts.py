@@ -49,7 +49,7 @@ def take_over(method: Any, declined: str | None, layer: Any) -> None:
         layer.register_parameter(f"{stack}_scales", torch.nn.Parameter(packed.channels, requires_grad=False))
     layer._replace_quant_method(WattlineExperts(layer.moe_config, experts))
     if experts.down.blocks.is_cuda:
-        _compile(*grouped.problems_of(layer.top_k, experts), layer.params_dtype, experts.down.blocks.device.index)
+        _compile(*grouped.problems_of(1, layer.top_k, experts), layer.params_dtype, experts.down.blocks.device.index)
     say(f"{kind} runs on Wattline's {experts.down.operands} kernel, as {experts.size} experts on this GPU.")
 
 

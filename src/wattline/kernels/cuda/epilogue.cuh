@@ -12,14 +12,39 @@ DEVICE int2 offset_of(int octet) {
   return UPRIGHT ? int2{octet / (8 * GROUPS) * 64 * WARPGROUPS, octet % (8 * GROUPS) * 8} : int2{8 * octet, 0};
 }
 
+// A warpgroup keeps words about its tile's rows in shared memory: the PLANES of inputs.cu, and then their owners.
+constexpr int ROW_WORDS = PLANES + SUMMED;
+DEVICE u32 row_word(u32 base, int warp, int plane, int index) {
+  return base + TOKENS_AT + ((warp / 4 * ROW_WORDS + plane) * TOKENS + index) * 4;
+}
+
+// Split-K sends no sums before the other blocks have set up their barriers, and have left any ring that is their inbox.
+DEVICE void wait_for_inboxes() {
+  if (INBOX_IN_RING) arrive_in_cluster();
+  wait_for_cluster();
+}
+
 // A tile's results. They go in rounds of 64 by 64 to a staging buffer, which TMA drains in boxes of 32 tokens. Where
 // registers allow, that is DEFERRED until the next tile is being multiplied.
 struct StagedResults {
   const Arguments& a;
   const u32 base;
   const int warp;
-  int slot = 0, token = 0, end = 0, channel = 0;
+  int slot = 0, token = 0, end = 0, channel = 0, tile_token = 0;
   uint2 y[OCTETS] = {};
+
+  // TMA cannot scatter, so eight threads take each row. A round starts where its warpgroup's first warp does.
+  DEVICE void add_to_owners(u32 buffer, int2 at, int rows) const {
+    (UPRIGHT ? at.x : at.y) -= warp % 4 * 16;
+    const int chunk = threadIdx.x % 8;
+#pragma unroll
+    for (int i = 0; i < rows; i += 16) {
+      const int row = i + threadIdx.x % 128 / 8;
+      const u64 owner = shared_word(row_word(base, warp, PLANES, at.x - tile_token + row));
+      const uint4 eight = shared_quad(buffer + row * 128 + (chunk ^ row % 8) * 16);
+      if (at.x + row < end && at.y < a.n) add_pairs(a.out + owner * a.n + at.y + chunk * 8, eight);
+    }
+  }
 
   DEVICE void store(int from_round, int to_round) {
     const int group = warp / 4, lane = threadIdx.x % 32;
@@ -32,15 +57,16 @@ struct StagedResults {
       if (first / 8 < from_round || first / 8 >= to_round || (DEFERRED && at.x >= end)) continue;
       const int count = min(8, OCTETS - first);
       const u32 buffer = base + (group * SLOTS + slot) * 8192;
-      if (threadIdx.x % 128 == 0) tma_store_wait<SLOTS ? SLOTS - 1 : 0>();
+      if (!SUMMED && threadIdx.x % 128 == 0) tma_store_wait<SLOTS ? SLOTS - 1 : 0>();
       sync_warpgroup(group);
 #pragma unroll
       for (int i = 0; i < count; i += 2)
         if (UPRIGHT) store_matrices(buffer + (own ^ i * 16), y[first + i], y[first + i + 1]);
         else store_transposed(buffer + i * 1024 + own, y[first + i], y[first + i + 1]);
-      fence_proxy_async();
+      if (!SUMMED) fence_proxy_async();
       sync_warpgroup(group);
-      if (threadIdx.x % 128 == 0) {
+      if (SUMMED) add_to_owners(buffer, at, 8 * count);
+      else if (threadIdx.x % 128 == 0) {
 #pragma unroll
         for (int i = 0; i < count; i += 4)
           if (at.x + 8 * i < end) tma_store(a.out_map, at.y, at.x + 8 * i, buffer + i * 1024, cache_policy(a.past_l2));
@@ -56,12 +82,13 @@ struct Epilogue {
   const Arguments& a;
   const u32 base;
   const int warp, lane = threadIdx.x % 32, thread = threadIdx.x % 128;
-  const int token, end, channel;  // this warp's first of each, and the end of the tile's tokens
-  u32 of_channel[2][3], of_token[TOKEN_LOADS][3], bias[2];
+  const int tile_token, end;  // the tile's first token, and one past its last
+  const int token, channel;   // this warp's first of each
+  u32 of_channel[2][3], of_token[TOKEN_LOADS][4], bias[2];
 
   DEVICE Epilogue(const Arguments& a, u32 base, int warp, const Tile& tile)
-      : a(a), base(base), warp(warp), token(tile.token + (UPRIGHT ? warp * 16 : 0)), end(tile.end),
-        channel(tile.row * 64 + (UPRIGHT ? 0 : warp * 16)) {
+      : a(a), base(base), warp(warp), tile_token(tile.token), end(tile.end),
+        token(tile.token + (UPRIGHT ? warp * 16 : 0)), channel(tile.row * 64 + (UPRIGHT ? 0 : warp * 16)) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int own = min(channel + 8 * row + lane / 4, a.n - 1);
@@ -74,22 +101,23 @@ struct Epilogue {
 #pragma unroll
     for (int i = 0; i < TOKEN_LOADS; ++i)
 #pragma unroll
-      for (int plane = 0; plane < PLANES; ++plane)
-        of_token[i][plane] = load_word(a.tokens + plane * a.m + min(token + 128 * i + thread, a.m - 1));
+      for (int plane = 0; plane < ROW_WORDS; ++plane) {
+        const u32* words = plane < PLANES ? a.tokens + plane * a.m : a.owners;
+        of_token[i][plane] = load_word(words + min(tile_token + 128 * i + thread, a.m - 1));
+      }
   }
 
-  DEVICE u32 token_word(int plane, int index) const {
-    return base + TOKENS_AT + ((warp / 4 * PLANES + plane) * TOKENS + index) * 4;
-  }
+  DEVICE u32 token_word(int plane, int index) const { return row_word(base, warp, plane, index); }
 
-  DEVICE void share_token_scales() const {
-    if (PLANES && PERSISTENT && !SLOTS) sync_warpgroup(warp / 4);  // a slower warp may still read the last tile's
+  DEVICE void share_row_words() const {
+    // A slower warp may still read the last tile's.
+    if (PERSISTENT && (SUMMED || (PLANES && !SLOTS))) sync_warpgroup(warp / 4);
 #pragma unroll
     for (int i = 0; i < TOKEN_LOADS; ++i)
 #pragma unroll
-      for (int plane = 0; plane < PLANES; ++plane)
+      for (int plane = 0; plane < ROW_WORDS; ++plane)
         if (128 * i + thread < TOKENS) store_shared(token_word(plane, 128 * i + thread), of_token[i][plane]);
-    if (PLANES) sync_warpgroup(warp / 4);
+    if (ROW_WORDS) sync_warpgroup(warp / 4);
   }
 
   // An upright thread has too many channels to keep their biases, so its sums start from them.
@@ -123,23 +151,26 @@ struct Epilogue {
     return {to_half2(y[0], y[1]), to_half2(y[2], y[3])};
   }
 
+  template <class Pairs> DEVICE void put(int row, int column, Pairs pairs) const {
+    const int pitch = (a.n + 7) & ~7;
+    if (row >= end || column >= pitch) return;
+    if (SUMMED) add_pairs(a.out + u64(shared_word(token_word(PLANES, row - tile_token))) * pitch + column, pairs);
+    else *reinterpret_cast<Pairs*>(a.out + u64(row) * pitch + column) = pairs;
+  }
+
   // After the transpose a quad holds one token's 16 channels, and a swap gives each lane four in a row.
   DEVICE void store_octet(const Sum* sums, int octet) const {
     const uint2 y = results(sums, octet);
-    const int pitch = (a.n + 7) & ~7;
     if (UPRIGHT) {
       const int row = token + offset_of(octet).x + lane / 4, column = channel + offset_of(octet).y + lane % 4 * 2;
-      u32* out = reinterpret_cast<u32*>(a.out + u64(row) * pitch + column);
-      if (row < end && column < pitch) out[0] = y.x;
-      if (row + 8 < end && column < pitch) out[4 * pitch] = y.y;
+      put(row, column, y.x), put(row + 8, column, y.y);
       return;
     }
     const u32 upper = transposed(y.x), lower = transposed(y.y);
     const bool odd = lane % 2;
     const u32 swapped = __shfl_xor_sync(ALL, odd ? upper : lower, 1);
     const int row = token + 8 * octet + lane / 4, column = channel + 8 * odd + (lane & 2) * 2;
-    const uint2 four = odd ? uint2{swapped, lower} : uint2{upper, swapped};
-    if (row < end && column < pitch) *reinterpret_cast<uint2*>(a.out + u64(row) * pitch + column) = four;
+    put(row, column, odd ? uint2{swapped, lower} : uint2{upper, swapped});
   }
 
   DEVICE void store_direct(const Sums& sums) const {
@@ -150,7 +181,7 @@ struct Epilogue {
   // Sends each unit to the block that owns it, then adds this block's own in the order of the senders.
   DEVICE void add_and_store(const Sums& sums, const Pipeline& ring, const TileScheduler& tiles) const {
     const u32 inbox = base + INBOX_AT + lane * 16, first = warp * OCTETS;
-    if (INBOX_IN_RING) sync_cluster();
+    wait_for_inboxes();
 #pragma unroll
     for (int octet = 0; octet < OCTETS; ++octet) {
       const Sum* s = sums + 4 * octet;
@@ -172,7 +203,7 @@ struct Epilogue {
   }
 
   DEVICE void stage(const Sums& sums, StagedResults& staged) const {
-    staged.token = token, staged.end = end, staged.channel = channel;
+    staged.token = token, staged.end = end, staged.channel = channel, staged.tile_token = tile_token;
 #pragma unroll
     for (int octet = 0; octet < OCTETS; ++octet) {
       staged.y[octet] = results(sums + 4 * octet, octet);

@@ -1,10 +1,13 @@
 // Makes the rows of x for matmul.cu: a norm, an activation or a gather, and then quantization, in one pass.
 //
-// From config.h: NORM (RMSNorm), with RESIDUAL added first; SWIGLU, of a row of gates and then as many values; or
-// GATHER, which copies each token to the rows that route.cu gave its experts.
+// From config.h: NORM (RMSNorm), with RESIDUAL added first; or SWIGLU, of a row of gates and then as many values.
+// With ROUTED, each pair of a token and an expert has the row that route.cu gave it. The token is gathered there, or
+// with SWIGLU the row is scaled by the router's weight, so that the GEMM's results need only be added up.
 // Without QUANTIZED the rows stay 16-bit. With it: INT8, SYMMETRIC, STATIC, PER_TENSOR, BLOCKS (a scale for each 128
 // values), and ZEROS, set where either side has zero points. A thread holds VECTORS of 8 values.
 #include "ptx.cuh"
+
+constexpr bool GATHERS = ROUTED && !SWIGLU, WEIGHS = ROUTED && SWIGLU;
 
 struct Arguments {
   const u16* x;           // rows start on 16 bytes and are zero from k up to a multiple of 8
@@ -14,12 +17,16 @@ struct Arguments {
   const uint4* weight;    // of the norm
   const uint4* residual;  // contiguous
   uint4* sum;             // of x and the residual
-  const int* rows;        // for GATHER
+  const u32* rows;        // each pair's, or -1
+  const float* shares;    // the router's weights
+  u32* owners;            // each row's token, if the GEMM adds up its results; or null
+  uint4* totals;          // what it adds them to
   const u8* blocks;       // the GEMM's weights
   long long pitch;
   int m, k;
   int parts;              // blocks that share a row, where nothing is reduced along all of it
-  int top;                // rows that GATHER makes of a token
+  int top;                // pairs a token
+  int total_vectors;      // of a row of totals
   float epsilon;
   float scale;            // for STATIC
   int zero;
@@ -183,26 +190,38 @@ DEVICE void quantize(const Vector (&row)[VECTORS], const Arguments& a, int token
   }
 }
 
+// All the blocks of a token share the work.
+DEVICE void clear_totals(const Arguments& a) {
+  const int blocks = a.top * a.parts;
+  uint4* totals = a.totals + u64(blockIdx.x / blocks) * a.total_vectors;
+  for (int i = blockIdx.x % blocks * blockDim.x + threadIdx.x; i < a.total_vectors; i += blocks * blockDim.x)
+    totals[i] = {};
+}
+
 extern "C" __global__ void __launch_bounds__(512) wattline_inputs(const Arguments a) {
-  if (!GATHER) pdl_launch_dependents();
+  if (!GATHERS) pdl_launch_dependents();
   if (blockIdx.x >= a.workers) return prefetch_weights(a);
   const int index = blockIdx.x / a.parts, first = blockIdx.x % a.parts * VECTORS * blockDim.x + threadIdx.x;
-  const uint4* source = reinterpret_cast<const uint4*>(a.x + (GATHER ? index / a.top : index) * a.pitch);
   const auto load = [&](uint4(&into)[VECTORS], const uint4* from) {
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v)
       into[v] = (first + v * blockDim.x) * 8 < a.k ? from[first + v * blockDim.x] : uint4{};
   };
   uint4 x[VECTORS], other[VECTORS], weight[VECTORS];
+  int token = WEIGHS ? load_fresh(a.rows + index) : index;  // the routing ended before the first GEMM began
   pdl_wait();
-  if (GATHER) pdl_launch_dependents();  // only now, as the GEMM reads the routing at once
+  if (GATHERS) pdl_launch_dependents();  // only now, as the GEMM reads the routing at once
 
-  const int token = GATHER ? a.rows[index] : index;
+  if (GATHERS) token = a.rows[index];
+  const uint4* source = reinterpret_cast<const uint4*>(a.x + (GATHERS ? index / a.top : max(token, 0)) * a.pitch);
+  const float share = WEIGHS ? a.shares[index] : 1.f;
   load(x, source);
   if (NORM) load(weight, a.weight);
   if (RESIDUAL) load(other, a.residual + u64(index) * (a.k / 8));
   if (SWIGLU) load(other, source + a.k / 8);
+  if (WEIGHS && a.owners) clear_totals(a);
   if (token < 0) return;
+  if (WEIGHS && a.owners && first == 0) a.owners[token] = index / a.top;
 
   Vector row[VECTORS];
 #pragma unroll
@@ -213,6 +232,7 @@ extern "C" __global__ void __launch_bounds__(512) wattline_inputs(const Argument
     for (int i = 0; i < 8; ++i) {
       const float value = half_of(x[v], i);
       row[v].made[i] = SWIGLU ? silu(value) * half_of(other[v], i) : RESIDUAL ? value + half_of(other[v], i) : value;
+      if (WEIGHS) row[v].made[i] *= share;
     }
     if (RESIDUAL && vector * 8 < a.k) a.sum[u64(index) * (a.k / 8) + vector] = row[v].halves();
   }

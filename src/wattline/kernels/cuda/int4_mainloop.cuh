@@ -20,7 +20,7 @@ template <bool LOWER> struct QParams {
   DEVICE float load(u32 word) {
     const float before = scale;
     scale = __uint_as_float(word & ~15);
-    if (FACTORED && fabsf(scale) < 1e-20f) scale = 1e-20f;  // the sums are divided by it
+    if (FACTORED && TOKENS > 8 && fabsf(scale) < 1e-20f) scale = 1e-20f;  // the sums are divided by it
     minus_zero = multiply_pairs((word & 15) * (MASK / 15) + BASE, POWER | 0x80008000);
     halves = to_half2(unit(), unit());
     return before * reciprocal(scale);
@@ -32,6 +32,58 @@ template <bool LOWER> struct QParams {
   }
 };
 
+// A thread's part of its warpgroup's block of weights.
+struct Block {
+  u32 at;
+  uint4 left, right;
+
+  DEVICE Block(const Pipeline& ring, int warp) : at(ring.w() + warp / 4 * BLOCK_BYTES) {
+    left = shared_quad(at + threadIdx.x % 128 * 16), right = shared_quad(at + 2048 + threadIdx.x % 128 * 16);
+  }
+  DEVICE uint2 qparams(int step) const {
+    return shared_pair(at + 4096 + step / GROUP_STEPS * 256 + threadIdx.x % 128 / 4 * 8);
+  }
+  // For the left operands' register `index`, counted from `step` on. A step has four.
+  DEVICE u32 nibbles(int step, int index) const {
+    const u32 words[8] = {left.x, left.y, left.z, left.w, right.x, right.y, right.z, right.w};
+    return words[step + index / 4] >> index % 4 / 2 * 8;
+  }
+};
+
+#if TOKENS == 8
+// So narrow a wgmma mostly waits. Each warp multiplies by itself, in two chains, and scales each group's sums.
+DEVICE void mainloop(Sums& sums, Pipeline& ring, const TileScheduler& tiles, int warp) {
+  const int lane = threadIdx.x % 32;
+  const u32 own = lane % 8 * 128 + (lane / 8 ^ lane % 8) * 16;
+#pragma unroll 1
+  for (int k = 0; k < tiles.k_count; ++k, ring.advance()) {
+    wait_barrier(ring.full(), ring.parity);
+    const Block block(ring, warp);
+#pragma unroll
+    for (int first = 0; first < 8; first += GROUP_STEPS) {
+      QParams<false> upper;
+      QParams<true> lower;
+      const uint2 pair = block.qparams(first);
+      upper.load(pair.x), lower.load(pair.y);
+      Sums even = {}, odd = {};
+#pragma unroll
+      for (int step = first; step < first + GROUP_STEPS; step += 2) {
+        const uint4 x = shared_matrices(ring.x() + step / 4 * TOKENS * 128 + (own ^ step % 4 * 32));
+        u32 w[2][4];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const u32 nibbles = block.nibbles(step, i);
+          w[i / 4][i % 4] = i % 2 ? lower.dequantize(nibbles) : upper.dequantize(nibbles);
+        }
+        mma(even, w[0], {x.x, x.y}), mma(odd, w[1], {x.z, x.w});
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] += (even[i] + odd[i]) * (i < 2 ? upper.unit() : lower.unit());
+    }
+    release(ring.empty());
+  }
+}
+#else
 DEVICE void wgmma(Sums& sums, const u32 (&w)[4], u64 x) {
   asm volatile("wgmma.mma_async.sync.aligned." WGMMA " " SUMS_TEXT ", {" IN0 ", " IN1 ", " IN2 ", " IN3 "}, " IN4
                ", 1, 1, 1, 0;" : SUMS(sums) : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(x));
@@ -49,7 +101,6 @@ DEVICE void mainloop(Sums& sums, Pipeline& ring, const TileScheduler& tiles, int
   constexpr int WANTED = TOKENS * GROUPS >= 512 || (GROUPS == 5 && TOKENS == 64) ? 1  // the sums leave few registers
                          : (GROUPS == 1 && TOKENS >= 64) || (GROUPS == 2 && TOKENS == 128) ? 4 : 2;
   constexpr int BATCH = WANTED < GROUP_STEPS ? WANTED : GROUP_STEPS;
-  const int thread = threadIdx.x % 128;
   QParams<false> upper;
   QParams<true> lower;
   u32 last = 0;
@@ -57,22 +108,20 @@ DEVICE void mainloop(Sums& sums, Pipeline& ring, const TileScheduler& tiles, int
 #pragma unroll 1
   for (int k = 0; k < tiles.k_count; ++k, ring.advance()) {
     wait_barrier(ring.full(), ring.parity);
-    const u32 block = ring.w() + warp / 4 * BLOCK_BYTES;
     const u64 x = smem_descriptor(ring.x());
-    const uint4 left = shared_quad(block + thread * 16), right = shared_quad(block + 2048 + thread * 16);
-    const u32 words[8] = {left.x, left.y, left.z, left.w, right.x, right.y, right.z, right.w};
+    const Block block(ring, warp);
 #pragma unroll
     for (int first = 0; first < 8; first += BATCH) {
       const bool starts_group = first % GROUP_STEPS == 0;
       float2 factors;
       if (starts_group) {
-        const uint2 pair = shared_pair(block + 4096 + first / GROUP_STEPS * 256 + thread / 4 * 8);
+        const uint2 pair = block.qparams(first);
         factors = {upper.load(pair.x), lower.load(pair.y)};
       }
       u32 w[BATCH][4];
 #pragma unroll
       for (int i = 0; i < 4 * BATCH; ++i) {
-        const u32 nibbles = words[first + i / 4] >> i % 4 / 2 * 8;
+        const u32 nibbles = block.nibbles(first, i);
         w[i / 4][i % 4] = i % 2 ? lower.dequantize(nibbles) : upper.dequantize(nibbles);
         asm volatile("" : "+r"(w[i / 4][i % 4])::"memory");
       }
@@ -91,3 +140,4 @@ DEVICE void mainloop(Sums& sums, Pipeline& ring, const TileScheduler& tiles, int
   release(last);
   if (FACTORED) rescale(sums, upper.unit(), lower.unit());
 }
+#endif

@@ -17,10 +17,11 @@
 // Where the last wave would leave most SMs idle, its tiles are cut along the channels, and some warpgroups sit out.
 //
 // With GROUPED, W is a stack of experts, x is sorted by expert, and route.cu's table says where each tile lies. The
-// table is complete before this kernel starts, because the kernel between them waits for it first.
+// table is complete before this kernel starts, because the kernel between them waits for it first. With SUMMED too, a
+// row's results are added to those of the token that owns it, which start as zeros.
 //
-// Also from config.h: INT8, INT4, BLOCKS (block FP8), DENSE, ZEROS, GROUP_SIZE, THREADS, BLOCK_BYTES, the *_AT offsets
-// into shared memory, and wgmma's text, whose operand list depends on the tile.
+// Also from config.h: INT8, INT4, BLOCKS (block FP8), DENSE, ZEROS, GROUP_SIZE, THREADS, BLOCK_BYTES, STAGES, the *_AT
+// offsets into shared memory, and wgmma's text, whose operand list depends on the tile.
 #include "ptx.cuh"
 
 struct Arguments {
@@ -33,13 +34,14 @@ struct Arguments {
   const u16* bias;      // or null
   const u32* tokens;    // see inputs.cu
   const uint2* table;   // with GROUPED
+  const u32* owners;    // with SUMMED, each row's token
   u16* out;             // rows of n rounded up to 8
   int m, n, k_blocks;   // n is one expert's
   int m_tiles;          // with GROUPED, the most that there can be
-  int stages;
   int band;             // token tiles that go through all channels together, so that they stay in L2
   int pace;             // clocks that memory takes to deliver a stage to every running block
   int whole, pieces;    // each tile after the first `whole` is cut into so many pieces
+  int window;           // with INT4, the stages that a block may have asked for and not received
   int phases;           // neighbouring tiles start at so many points of K, and wrap around
   int past_l2;          // whether the results are more than L2 could keep
 };
@@ -68,18 +70,22 @@ using Sums = Sum[4 * OCTETS];
 
 struct Pipeline {
   u32 base;
-  int stages, stage = 0;
+  int stage = 0;
   u32 parity = 0;
 
   DEVICE u32 x() const { return base + RING_AT + stage * X_BYTES; }
-  DEVICE u32 w() const { return base + RING_AT + stages * X_BYTES + stage * W_BYTES; }
-  DEVICE u32 scales() const { return base + RING_AT + stages * (X_BYTES + W_BYTES) + stage * SCALE_ROOM; }
+  DEVICE u32 w() const { return base + RING_AT + STAGES * X_BYTES + stage * W_BYTES; }
+  DEVICE u32 scales() const { return base + RING_AT + STAGES * (X_BYTES + W_BYTES) + stage * SCALE_ROOM; }
   DEVICE u32 inbox_full() const { return base + BARRIERS_AT; }
   DEVICE u32 inputs_ready() const { return base + BARRIERS_AT + 8; }
   DEVICE u32 full() const { return base + BARRIERS_AT + 16 + stage * 16; }
   DEVICE u32 empty() const { return full() + 8; }
   DEVICE void advance() {
-    if (++stage == stages) stage = 0, parity ^= 1;
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+  DEVICE Pipeline back(int stages) const {
+    const bool wraps = stage < stages;
+    return {base, stage - stages + wraps * STAGES, parity ^ wraps};
   }
 };
 
@@ -112,7 +118,7 @@ DEVICE void consume(const Arguments& a, Pipeline ring, TileScheduler tiles, int 
     mainloop(sums, ring, tiles, warp, [&](int k) { if (DEFERRED) staged.store(k, k + 1); });
 #endif
     if (DEFERRED) staged.store(tiles.k_count, ROUNDS);
-    epilogue.share_token_scales();
+    epilogue.share_row_words();
     if (SPLIT > 1) epilogue.add_and_store(sums, ring, tiles);
     else if (SLOTS) epilogue.stage(sums, staged);
     else epilogue.store_direct(sums);
@@ -125,14 +131,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) wattline_matmul(const _
   extern __shared__ __align__(1024) u8 shared[];
   // A shuffled value is known to be the same in a whole warp, and is not computed anew inside the loops.
   const int warp = __shfl_sync(ALL, threadIdx.x / 32, 0);
-  const Pipeline ring{__shfl_sync(ALL, u32(__cvta_generic_to_shared(shared)), 0), a.stages};
+  const Pipeline ring{__shfl_sync(ALL, u32(__cvta_generic_to_shared(shared)), 0)};
   const TileScheduler tiles(a);
 
   if (warp == 0 && elected()) {
-#pragma unroll 1
-    for (Pipeline each = ring; !each.parity; each.advance()) {
-      init_barrier(each.full(), 1);
-      init_barrier(each.empty(), 4 * WARPGROUPS * PEERS);
+#pragma unroll  // each turn of a loop would start with a fence
+    for (int stage = 0; stage < STAGES; ++stage) {
+      init_barrier(Pipeline{ring.base, stage}.full(), 1);
+      init_barrier(Pipeline{ring.base, stage}.empty(), 4 * WARPGROUPS * PEERS);
     }
     init_barrier(ring.inputs_ready(), 1);
     if (SPLIT > 1) {
@@ -146,7 +152,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) wattline_matmul(const _
     return;
   }
   __syncthreads();
-  if (CLUSTER > 1) sync_cluster();
+  if (CLUSTER > 1 && !INBOX_IN_RING) arrive_in_cluster();
+  if (PEERS > 1) wait_for_cluster();  // split-K waits only when it has sums to send
 
   // Large tiles need more than an even share of the registers, which a whole producer warpgroup gives up.
   constexpr bool TRADE = THREADS % 128 == 0;
@@ -154,7 +161,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) wattline_matmul(const _
     if (TRADE) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(WARPGROUPS == 2 ? 40 : 32));
     if (warp == 4 * WARPGROUPS && elected()) produce(a, ring, tiles);
     __syncwarp();
-    if (INBOX_IN_RING) sync_cluster();
+    if (SPLIT > 1) wait_for_inboxes();
   } else {
     if (TRADE) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(WARPGROUPS == 2 ? 232 : WARPGROUPS == 3 ? 160 : 112));
     consume(a, ring, tiles, warp);

@@ -1,7 +1,7 @@
 // The producer thread, which keeps the ring full. Part of matmul.cu.
 
-constexpr int MEMORY_LATENCY = 1500;  // in clocks, under load
-constexpr int L2_STAGES = 4;          // fetched early beyond what the ring holds
+constexpr int HEAD_START = INT4 ? 700 : 1500;  // clocks' worth of weights that are asked for at once
+constexpr int L2_STAGES = 4;                   // fetched early beyond what the ring holds
 constexpr u16 ALL_PEERS = (1 << PEERS) - 1;
 
 struct Producer {
@@ -59,16 +59,16 @@ struct Producer {
     const u32 start = clocks();
     int k = 0;
 #pragma unroll 1
-    while (k < min(ring.stages + L2_STAGES, tiles.k_count)) {
-      if (k * a.pace > MEMORY_LATENCY && has_passed(ring.inputs_ready())) break;
-      if (k * a.pace > MEMORY_LATENCY + u32(clocks() - start)) continue;
-      if (k < ring.stages) load_weights(ring, tile, k), ring.advance();
+    while (k < min(STAGES + L2_STAGES, tiles.k_count)) {
+      if (k * a.pace > HEAD_START && has_passed(ring.inputs_ready())) break;
+      if (k * a.pace > HEAD_START + u32(clocks() - start)) continue;
+      if (k < STAGES) load_weights(ring, tile, k), ring.advance();
       else
         for (int group = 0; group < GROUPS; ++group)
           prefetch_bytes(a.blocks + block(tile, group, k) * BLOCK_BYTES, BLOCK_BYTES);
       ++k;
     }
-    return min(k, ring.stages);
+    return min(k, STAGES);
   }
 };
 
@@ -86,6 +86,8 @@ DEVICE void produce(const Arguments& a, Pipeline ring, TileScheduler tiles) {
   for (int k = early;; k = 0, tile = tiles.take()) {
 #pragma unroll 1
     for (; k < tiles.k_count; ++k, ring.advance()) {
+      // Long queues let some blocks fall behind the rest, and 4-bit weights take too long to multiply to catch up.
+      if (INT4 && !SLOTS) wait_barrier(ring.back(a.window).full(), ring.back(a.window).parity);
       wait_barrier(ring.empty(), ring.parity ^ 1);
       producer.load_weights(ring, tile, k);
       producer.load_tokens(ring, tile, k);
@@ -95,5 +97,5 @@ DEVICE void produce(const Arguments& a, Pipeline ring, TileScheduler tiles) {
 
   // The block must outlive its neighbours' last signals to it.
 #pragma unroll 1
-  for (int k = 0; PEERS > 1 && k < ring.stages; ++k, ring.advance()) wait_barrier(ring.empty(), ring.parity ^ 1);
+  for (int k = 0; PEERS > 1 && k < STAGES; ++k, ring.advance()) wait_barrier(ring.empty(), ring.parity ^ 1);
 }

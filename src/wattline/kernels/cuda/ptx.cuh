@@ -76,9 +76,8 @@ DEVICE u32 in_block(u32 address, u32 rank) {
   return remote;
 }
 
-DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
-}
+DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 DEVICE void sync_warpgroup(int group) { asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory"); }
 
@@ -221,7 +220,25 @@ DEVICE uint4 shared_quad(u32 from) {
   return v;
 }
 
+// Four 8 × 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8.
+DEVICE uint4 shared_matrices(u32 from) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(from) : "memory");
+  return v;
+}
+
 DEVICE void store_shared(u32 to, u32 word) { asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory"); }
+
+// Additions that L2 makes, to pairs of 16-bit floats. Nothing waits for them.
+#define ADD_PAIRS(vector) "red.global.add.noftz" vector "." HALF "x2 [%0], "
+DEVICE void add_pairs(u16* to, u32 v) { asm volatile(ADD_PAIRS("") "%1;" ::"l"(to), "r"(v) : "memory"); }
+DEVICE void add_pairs(u16* to, uint2 v) {
+  asm volatile(ADD_PAIRS(".v2") "{%1, %2};" ::"l"(to), "r"(v.x), "r"(v.y) : "memory");
+}
+DEVICE void add_pairs(u16* to, uint4 v) {
+  asm volatile(ADD_PAIRS(".v4") "{%1, %2, %3, %4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+}
 
 DEVICE void send_quad(u32 to, uint4 v, u32 barrier, u32 rank) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
@@ -248,6 +265,14 @@ DEVICE u32 transposed(u32 pair) {
 
 // Rows of 128 swizzled bytes, in groups of eight that lie 1024 bytes apart. Adding 2 moves 32 bytes along the rows.
 DEVICE u64 smem_descriptor(u32 address) { return 1ull << 62 | 64ull << 32 | (1u << 16 | (address & 0x3FFFF) >> 4); }
+
+// One warp's 16 × 8 × 16. Its left operand and its sums lie in the registers as a wgmma's do.
+DEVICE void mma(float (&sums)[4], const u32 (&left)[4], uint2 right) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right.x), "r"(right.y));
+}
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
