@@ -39,12 +39,6 @@ def device(request):
     return request.param
 
 
-@pytest.fixture
-def deterministic(monkeypatch):
-    """Only the switch is read: PyTorch's own kernels, which would fill each new tensor, stay as they are."""
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-
-
 def layer(form, size, width, inner, device):
     scheme, options = FORMS[form]
 
@@ -120,7 +114,7 @@ def test_each_routing_in_fp16(device, routing):
 @pytest.mark.parametrize("form", ["fp8", "fp8_block", "w4a16"])
 @pytest.mark.parametrize("pairs", [9, 450, 4500])
 @pytest.mark.parametrize("top", [2, 3])
-def test_each_variant_is_right_and_repeats_itself(device, deterministic, form, pairs, top):
+def test_each_variant_is_right_and_repeats_itself(device, form, pairs, top):
     from wattline.kernels import grouped, hopper
     from wattline.kernels.search import candidates
 
@@ -128,8 +122,8 @@ def test_each_variant_is_right_and_repeats_itself(device, deterministic, form, p
     weights, ids = layer(form, 16, 1088, 1100, device), (torch.rand(m, top) ** 2 * 16).int().to(device)
     x, shares = torch.randn(m, 1088, device=device).bfloat16(), torch.rand(m, top, device=device)
     experts, expected = packed(weights), one_by_one(x, weights, ids, shares)
-    for variant in candidates(grouped.problems_of(m, top, experts)[0], hopper.card(0)[1])[::2]:
-        first, *again = (grouped.mix(x, experts, ids, shares, (variant, variant)) for _ in range(10))
+    for variant in candidates(grouped.problems_of(m, top, experts, True)[0], hopper.card(0)[1])[::2]:
+        first, *again = (grouped.mix(x, experts, ids, shares, True, (variant, variant)) for _ in range(10))
         assert_rows_agree(first, expected)
         assert all(torch.equal(first, other) for other in again), variant
 
@@ -138,14 +132,14 @@ def test_each_variant_is_right_and_repeats_itself(device, deterministic, form, p
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize("m", [1, 40])
 @pytest.mark.parametrize("top", [2, 4])
-def test_a_graph_of_layers_follows_new_routings(device, deterministic, m, top):
+def test_a_graph_of_layers_follows_new_routings(device, m, top):
     experts, ids = packed(layer("fp8_block", 64, 1024, 384, device)), torch.zeros(6, m, top, device=device).int()
     x, shares = torch.randn(m, 1024, device=device).bfloat16(), torch.ones(m, top, device=device)
 
     def layers(between=lambda: None):
         out = x
         for each in ids:  # nothing but our kernels, so that each starts early and their buffers are reused
-            out = mix(out, experts, each, shares)
+            out = mix(out, experts, each, shares, ordered=True)
             between()
         return out
 
@@ -166,11 +160,7 @@ def test_the_order_of_the_sum_only_moves_last_bits(device, m):
     experts, ids = packed(layer("fp8_block", 32, 1024, 384, device)), ROUTINGS["even"](m, 32, 8).to(device)
     x, shares = torch.randn(m, 1024, device=device).bfloat16(), torch.rand(m, 8, device=device).softmax(1)
     fused = mix(x, experts, ids, shares).float()
-    torch.use_deterministic_algorithms(True)
-    try:
-        ordered, again = mix(x, experts, ids, shares), mix(x, experts, ids, shares)
-    finally:
-        torch.use_deterministic_algorithms(False)
+    ordered, again = (mix(x, experts, ids, shares, ordered=True) for _ in range(2))
     assert torch.equal(ordered, again)
     assert 0 < (fused - ordered).norm() < 2**-7 * fused.norm()
 

@@ -44,6 +44,15 @@ def test_the_shards_add_up_to_the_layer_and_keep_one_copy(name):
     assert bits < (5.2 if weights[0][0].scheme == "w4a16" else 8.3)
 
 
+@pytest.mark.parametrize(("setting", "ordered"), [("1", False), ("Deterministic", True)])
+def test_the_switch_chooses_an_ordered_sum(monkeypatch, setting, ordered):
+    monkeypatch.setenv("WATTLINE_KERNELS", setting)
+    layer, _ = load("native block FP8")
+    with mock.patch("wattline.vllm_plugin.experts.mix") as mix:
+        layer.quant_method.apply(layer, "x", "shares", "ids")
+    assert mix.call_args.args[2:] == ("ids", "shares", ordered)
+
+
 def test_packed_experts_refuse_a_reload():
     layer, _ = load("fp8")
     layer.quant_method.process_weights_after_loading(layer)  # with nothing new, as after loading kernel-format weights

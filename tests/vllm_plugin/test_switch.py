@@ -33,5 +33,5 @@ def test_an_unchecked_release_keeps_its_kernels_and_says_why(monkeypatch, caplog
 
 def test_a_misspelt_switch_is_refused(monkeypatch):
     monkeypatch.setenv("WATTLINE_KERNELS", "fp8")
-    with pytest.raises(ValueError, match="must be 1 or 0"):
+    with pytest.raises(ValueError, match="must be 1, 0 or deterministic"):
         register()

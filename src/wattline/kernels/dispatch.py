@@ -35,14 +35,17 @@ def matmul(x: Tensor, weight: Packed, activations: Activations, bias: Tensor | N
     return out
 
 
-def mix(x: Tensor, experts: PackedExperts, ids: Tensor, weights: Tensor) -> Tensor:
-    """The sum of each token's experts `ids[m, top]`, by `weights`. An id out of range adds nothing."""
+def mix(x: Tensor, experts: PackedExperts, ids: Tensor, weights: Tensor, ordered: bool = False) -> Tensor:
+    """The sum of each token's experts `ids[m, top]`, by `weights`. An id out of range adds nothing.
+
+    Unless it is `ordered`, the last bits of a sum of more than two differ from run to run.
+    """
     if x.is_cpu or not len(x):
         return mix_by_reference(x, experts, ids, weights)
     from wattline.kernels import grouped
 
     with torch.cuda.device(x.device.index):
-        return grouped.mix(x, experts, ids, weights)
+        return grouped.mix(x, experts, ids, weights, ordered)
 
 
 def layer_of(*arguments: Any) -> tuple[Packed, Activations]:

@@ -26,11 +26,16 @@ _DYNAMIC = Activations()
 
 
 def mix(
-    x: Tensor, experts: PackedExperts, ids: Tensor, weights: Tensor, variants: tuple[Variant, Variant] | None = None
+    x: Tensor,
+    experts: PackedExperts,
+    ids: Tensor,
+    weights: Tensor,
+    ordered: bool,
+    variants: tuple[Variant, Variant] | None = None,
 ) -> Tensor:
     """`x` is 16-bit and on the current device. The two GEMMs' variants have the same tokens a tile."""
     ids, weights = ids.int().contiguous(), weights.float().contiguous()
-    first, second = problems_of(*ids.shape, experts)
+    first, second = problems_of(len(x), ids.shape[1], experts, ordered)
     variants = variants or expert_variants(first, second, hopper.card(x.device.index)[1])
     driver.bind_context(x.device.index)
     rows, table, m = route(ids, first, variants[0].tokens, any(variant.slots for variant in variants))
@@ -44,10 +49,10 @@ def mix(
     return totals if totals.shape == x.shape else totals[:, : x.shape[1]].clone(memory_format=torch.contiguous_format)
 
 
-def problems_of(tokens: int, top: int, experts: PackedExperts) -> tuple[GemmProblem, GemmProblem]:
+def problems_of(tokens: int, top: int, experts: PackedExperts, ordered: bool) -> tuple[GemmProblem, GemmProblem]:
     size, pairs, stacks = experts.size, tokens * top, (experts.gate_up, experts.down)
     first, second = (GemmProblem(s.operands, pairs, s.n // size, s.k, s.stored_group, experts=size) for s in stacks)
-    return first, replace(second, summed=top <= 2 or not torch.are_deterministic_algorithms_enabled())
+    return first, replace(second, summed=top <= 2 or not ordered)
 
 
 def compile_ahead(problems: Iterable[tuple[GemmProblem, GemmProblem]], dtype: torch.dtype, device: int) -> None:

@@ -6,14 +6,19 @@ import os
 from wattline.core.plugin import PLUGIN_RELEASES, SWITCH
 from wattline.vllm_plugin import log
 
+DETERMINISTIC = "deterministic"
+
+
+def setting() -> str:
+    return os.environ.get(SWITCH, "").strip().lower()
+
 
 def register() -> None:
     """Unless the switch is on, nothing is imported and nothing changes."""
-    setting = os.environ.get(SWITCH, "").strip().lower()
-    if setting in ("", "0", "false"):
+    if setting() in ("", "0", "false"):
         return
-    if setting not in ("1", "true"):
-        raise ValueError(f"{SWITCH} must be 1 or 0, not {setting!r}")
+    if setting() not in ("1", "true", DETERMINISTIC):
+        raise ValueError(f"{SWITCH} must be 1, 0 or {DETERMINISTIC}, not {setting()!r}")
     version = importlib.metadata.version("vllm")
     if ".".join(version.split(".")[:2]) not in PLUGIN_RELEASES:
         checked = f"{PLUGIN_RELEASES[0]} to {PLUGIN_RELEASES[-1]}"

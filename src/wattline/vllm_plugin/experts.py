@@ -18,6 +18,7 @@ from wattline.kernels.records import QuantizedWeight
 from wattline.kernels.schemes import FP8_BLOCK
 from wattline.kernels.search import TOKEN_COUNTS
 from wattline.kernels.variants import GemmProblem
+from wattline.vllm_plugin.entry import DETERMINISTIC, setting
 from wattline.vllm_plugin.reasons import FIXED_SCALE, kind_of, say
 from wattline.vllm_plugin.weights import awq, block_fp8, eight_bit, four_bit
 
@@ -47,18 +48,21 @@ def take_over(method: Any, declined: str | None, layer: Any) -> None:
     for stack, packed in zip(_STACKS, (experts.gate_up, experts.down), strict=True):
         layer.register_parameter(f"{stack}_weight", torch.nn.Parameter(packed.blocks, requires_grad=False))
         layer.register_parameter(f"{stack}_scales", torch.nn.Parameter(packed.channels, requires_grad=False))
-    layer._replace_quant_method(WattlineExperts(layer.moe_config, experts))
+    ordered = setting() == DETERMINISTIC
+    layer._replace_quant_method(WattlineExperts(layer.moe_config, experts, ordered))
     if experts.down.blocks.is_cuda:
-        _compile(*grouped.problems_of(1, layer.top_k, experts), layer.params_dtype, experts.down.blocks.device.index)
+        problems = grouped.problems_of(1, layer.top_k, experts, ordered)
+        _compile(*problems, layer.params_dtype, experts.down.blocks.device.index)
     say(f"{kind} runs on Wattline's {experts.down.operands} kernel, as {experts.size} experts on this GPU.")
 
 
 class WattlineExperts(FusedMoEMethodBase):  # type: ignore[misc]
     """vLLM still routes the tokens, runs any shared experts, and adds up across GPUs."""
 
-    def __init__(self, moe: Any, experts: PackedExperts) -> None:
+    def __init__(self, moe: Any, experts: PackedExperts, ordered: bool) -> None:
         super().__init__(moe)
         self._size, self._stacks = experts.size, (experts.gate_up[:5], experts.down[:5])
+        self._ordered = ordered
 
     def create_weights(self, *_: Any, **__: Any) -> None:
         """vLLM's own method made them, before this one took its place."""
@@ -77,7 +81,7 @@ class WattlineExperts(FusedMoEMethodBase):  # type: ignore[misc]
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:
         gate_up = Packed(*self._stacks[0], layer.w13_weight, layer.w13_scales)
         down = Packed(*self._stacks[1], layer.w2_weight, layer.w2_scales)
-        return mix(x, PackedExperts(self._size, gate_up, down), topk_ids, topk_weights)
+        return mix(x, PackedExperts(self._size, gate_up, down), topk_ids, topk_weights, self._ordered)
 
 
 def _unsupported_layer(layer: Any) -> str | None:
