@@ -15,9 +15,9 @@ from wattline.kernels import driver, nvrtc
 from wattline.kernels.inputs import EarlyWeights, Rows, aligned, prepare
 from wattline.kernels.packing import Packed
 from wattline.kernels.records import Activations, Norm
+from wattline.kernels.streaming import head_of, pace_of, window_of
 from wattline.kernels.table import choose
 from wattline.kernels.variants import (
-    MEMORY_BYTES_A_CLOCK,
     MOST_STREAMING_TOKENS,
     GemmProblem,
     SharedMemoryLayout,
@@ -25,9 +25,8 @@ from wattline.kernels.variants import (
     layout,
 )
 
-_ARGUMENTS = struct.Struct("128s128s128s128s7Q11i28x")  # of cuda/matmul.cu
+_ARGUMENTS = struct.Struct("128s128s128s128s7Q12i24x")  # of cuda/matmul.cu
 _MOST_KEPT_BYTES = 32 << 20  # of results that the next kernel may still find in L2
-_BYTES_IN_FLIGHT = 5e6  # of 4-bit weights, which keep memory busy
 STORED_ROWS = 32  # of a box in which staged results leave
 
 
@@ -142,11 +141,11 @@ def _plan(
     tiles = m_tiles * math.ceil(problem.n / (variant.channels * variant.share))  # a cluster's count as one
     running = min(tiles, max(1, card(device)[1] * variant.resident // cluster))
     stage_bytes = running * cluster * variant.groups * problem.block_bytes  # of all blocks
-    window = min(memory.stages, max(2, round(_BYTES_IN_FLIGHT / stage_bytes)) + bool(problem.experts))
+    window = min(memory.stages, window_of(problem, stage_bytes, running == tiles))
     band, last_wave = max(1, variant.band // variant.stack), tiles % running
-    sizes = [problem.n, problem.k_blocks, m_tiles, band, stage_bytes // MEMORY_BYTES_A_CLOCK, tiles - last_wave]
-    sizes += [variant.pieces(problem, last_wave, running), window, variant.phases(problem)]
-    sizes += [2 * problem.m * problem.n > _MOST_KEPT_BYTES]
+    sizes = [problem.n, problem.k_blocks, m_tiles, band, pace_of(stage_bytes), tiles - last_wave]
+    sizes += [variant.pieces(problem, last_wave, running), window, head_of(problem, variant, stage_bytes)]
+    sizes += [variant.phases(problem), 2 * problem.m * problem.n > _MOST_KEPT_BYTES]
     return kernel, cluster * (running if variant.persistent(problem) else tiles), sizes
 
 

@@ -39,7 +39,12 @@ def candidates(problem: GemmProblem, sms: int) -> list[Variant]:
 def costs_of(problem: GemmProblem, sms: int) -> dict[Variant, float]:
     fitting = ((variant, layout(problem, variant)) for variant in _variants(problem, sms))
     constants = constants_of(problem.scheme)
-    return {one: clocks(work_of(problem, one, memory.stages, sms), constants) for one, memory in fitting if memory}
+
+    def cost(variant: Variant, stages: int) -> float:
+        counts = problem.plausible_tiles(variant.tokens) if problem.experts else [0]
+        return sum(clocks(work_of(problem, variant, stages, sms, count), constants) for count in counts) / len(counts)
+
+    return {variant: cost(variant, memory.stages) for variant, memory in fitting if memory}
 
 
 def _rounded(problem: GemmProblem) -> GemmProblem:

@@ -11,7 +11,6 @@ from wattline.kernels.schemes import Operands
 SHARED_BYTES = 227 * 1024  # the most that one block may have
 SM_SHARED_BYTES = 228 * 1024  # of which each resident block loses 1 KiB to the driver
 MAX_STAGES = 24
-MEMORY_BYTES_A_CLOCK = 1700  # an H100's bandwidth over its SM clock; the kernels care little for an error of a third
 MOST_STREAMING_TOKENS = 128  # with more, memory is not the limit
 _CAMPING_BYTES = 320 * 1024  # an H100 streams addresses that lie so far apart up to a fifth more slowly
 # Tokens by channels. The registers hold no larger ones.
@@ -67,6 +66,13 @@ class GemmProblem(Struct, frozen=True):
         load = statistics.NormalDist(mean, math.sqrt(mean + (mean / 4) ** 2))
         further = sum(1 - load.cdf(full + 0.5) for full in range(tokens, math.ceil(mean + 4 * load.stdev), tokens))
         return self.experts * (1 - (1 - 1 / self.experts) ** self.m + further)
+
+    def plausible_tiles(self, tokens: int) -> list[int]:
+        """A low, a usual and a high count, as the routing hits fewer experts or more."""
+        empty, two_empty = (max(0, 1 - count / self.experts) ** self.m for count in (1, 2))
+        variance = self.experts * (empty + (self.experts - 1) * two_empty - self.experts * empty**2)
+        likely, spread = self.likely_tiles(tokens), math.sqrt(max(0, variance))
+        return [min(max(1, round(likely + side * spread)), self.most_tiles(tokens)) for side in (-1, 0, 1)]
 
 
 class Variant(Struct, frozen=True, omit_defaults=True):

@@ -41,7 +41,8 @@ struct Arguments {
   int band;             // token tiles that go through all channels together, so that they stay in L2
   int pace;             // clocks that memory takes to deliver a stage to every running block
   int whole, pieces;    // each tile after the first `whole` is cut into so many pieces
-  int window;           // with INT4, the stages that a block may have asked for and not received
+  int window;           // stages that a block may have asked for and not received
+  int head;             // stages of weights that it sends for before anything else
   int phases;           // neighbouring tiles start at so many points of K, and wrap around
   int past_l2;          // whether the results are more than L2 could keep
 };
@@ -100,6 +101,8 @@ DEVICE void consume(const Arguments& a, Pipeline ring, TileScheduler tiles, int 
   pdl_wait();
   if (threadIdx.x == 0) arrive(ring.inputs_ready());
   pdl_launch_dependents();  // any sooner, and its blocks would crowd onto the SMs that came free first
+  if (FED && elected()) feed(a, ring, tiles, warp);
+  __syncwarp();
   StagedResults staged{a, ring.base, warp};
   do {
     const Tile tile = tiles.take();
@@ -147,6 +150,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) wattline_matmul(const _
     }
     publish_barriers();
   }
+  if (warp == 4 * WARPGROUPS && (!GROUPED || tiles.any()) && elected()) prefetch(a, tiles);
   if (GROUPED && !tiles.any()) {
     if (blockIdx.x == 0) pdl_wait();  // a kernel that ends vouches for all before it
     return;

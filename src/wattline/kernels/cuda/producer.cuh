@@ -1,7 +1,10 @@
 // The producer thread, which keeps the ring full. Part of matmul.cu.
 
-constexpr int HEAD_START = INT4 ? 700 : 1500;  // clocks' worth of weights that are asked for at once
-constexpr int L2_STAGES = 4;                   // fetched early beyond what the ring holds
+// The consumers load the tokens of the first FED stages, side by side, which is quicker than one thread. As many stages
+// of weights are then asked for at once, and that slows 4-bit tiles of more than 8 tokens.
+constexpr int FED = GROUPED || (INT4 && TOKENS > 8) ? 0 : STAGES * X_BYTES < 32768 ? STAGES : (32767 + X_BYTES) / X_BYTES;
+constexpr int HEAD_START = FED ? 2000 : 0;  // clocks' worth of weights that are not paced
+constexpr int L2_STAGES = 4;                // fetched early beyond what the ring holds
 constexpr u16 ALL_PEERS = (1 << PEERS) - 1;
 
 struct Producer {
@@ -60,8 +63,11 @@ struct Producer {
     int k = 0;
 #pragma unroll 1
     while (k < min(STAGES + L2_STAGES, tiles.k_count)) {
-      if (k * a.pace > HEAD_START && has_passed(ring.inputs_ready())) break;
-      if (k * a.pace > HEAD_START + u32(clocks() - start)) continue;
+      if (k * a.pace > HEAD_START) {
+        const bool ready = has_passed(ring.inputs_ready());
+        if (ready && k >= FED) break;
+        if (!ready && k * a.pace > HEAD_START + u32(clocks() - start)) continue;
+      }
       if (k < STAGES) load_weights(ring, tile, k), ring.advance();
       else
         for (int group = 0; group < GROUPS; ++group)
@@ -72,22 +78,38 @@ struct Producer {
   }
 };
 
-DEVICE void produce(const Arguments& a, Pipeline ring, TileScheduler tiles) {
-  const Producer producer{a, tiles};
+// This needs no barriers, so it runs while they are set up.
+DEVICE void prefetch(const Arguments& a, TileScheduler tiles) {
+  const Tile tile = tiles.take();
+  const u32 bytes = min(a.head, tiles.k_count - tile.k_start) * BLOCK_BYTES;
+#pragma unroll
+  for (int group = 0; group < GROUPS; ++group)
+    if (bytes) prefetch_bytes(a.blocks + Producer{a, tiles}.block(tile, group, 0) * BLOCK_BYTES, bytes);
   prefetch_map(a.x_map);
   if (!GROUPED) prefetch_map(a.rest_map);
   if (BLOCKS) prefetch_map(a.scale_map);
+}
+
+DEVICE void feed(const Arguments& a, Pipeline ring, TileScheduler tiles, int warp) {
+  const Producer producer{a, tiles};
+  const Tile tile = tiles.take();
+#pragma unroll 1
+  for (int k = warp; k < min(FED, tiles.k_count); k += 4 * WARPGROUPS) producer.load_tokens({ring.base, k}, tile, k);
+}
+
+DEVICE void produce(const Arguments& a, Pipeline ring, TileScheduler tiles) {
+  const Producer producer{a, tiles};
   Tile tile = tiles.take();
   const int early = producer.load_early(ring, tile);
   pdl_wait();
 #pragma unroll 1
-  for (int k = 0; k < early; ++k, ring.advance()) producer.load_tokens(ring, tile, k);
+  for (int k = 0; k < early; ++k, ring.advance())
+    if (k >= FED) producer.load_tokens(ring, tile, k);
 
   for (int k = early;; k = 0, tile = tiles.take()) {
 #pragma unroll 1
     for (; k < tiles.k_count; ++k, ring.advance()) {
-      // Long queues let some blocks fall behind the rest, and 4-bit weights take too long to multiply to catch up.
-      if (INT4 && !SLOTS) wait_barrier(ring.back(a.window).full(), ring.back(a.window).parity);
+      if (!SLOTS && (INT4 || !GROUPED)) wait_barrier(ring.back(a.window).full(), ring.back(a.window).parity);
       wait_barrier(ring.empty(), ring.parity ^ 1);
       producer.load_weights(ring, tile, k);
       producer.load_tokens(ring, tile, k);
