@@ -1,6 +1,6 @@
 """Times the Hopper kernel's plausible variants on many shapes, for the fit of its cost model.
 
-    python -m benchmarks.kernels.tilings OUT.csv [--seconds 80] [--only dense fp8 ...]
+    python -m benchmarks.kernels.tilings OUT.csv [--seconds 80] [--only dense fp8 ...] [--most-tokens 128]
     python -m benchmarks.kernels.tilings --compile      needs no GPU, and fills the cache of kernels
 
 Each variant is also checked against the first one's result. Rows are written as they come.
@@ -61,6 +61,10 @@ def weights_and_problems():
             yield [GemmProblem(scheme, m * top, n, k, experts=experts) for m in counts]
 
 
+def top_of(problem):
+    return next((top for experts, top, *_ in EXPERT_LAYERS.values() if experts == problem.experts), 1)
+
+
 def variants_of(problem):
     """The model's favourites before its fit and after, and a draw of those that it does not rule out; shuffled."""
     costs, draw = costs_of(problem, SMS), random.Random(problem.m)
@@ -101,7 +105,7 @@ def calls_of(problem, variant, x, weights, routings):
 
 
 def measure(problem, weights, timer, write):
-    top = next((top for experts, top, *_ in EXPERT_LAYERS.values() if experts == problem.experts), 1)
+    top = top_of(problem)
     x, other = torch.randn(problem.m // top, problem.k, device="cuda").bfloat16(), torch.ones(1024, device="cuda")
     routers = torch.rand(6 if len(x) <= 4 else 2, len(x), max(1, problem.experts), device="cuda")
     routings, first = [logits.topk(top).indices.int() for logits in routers], None
@@ -125,10 +129,12 @@ def main():
     parser.add_argument("out", nargs="?", type=Path)
     parser.add_argument("--seconds", type=float, default=80, help="after which the rest is left out")
     parser.add_argument("--only", nargs="+", default=[*SCHEMES, "dense", "experts"])
+    parser.add_argument("--most-tokens", type=int, default=4096)
     parser.add_argument("--compile", action="store_true")
     options = parser.parse_args()
     kinds = [(each, {each[0].scheme, "experts" if each[0].experts else "dense"}) for each in weights_and_problems()]
-    work = [each for each, kind in kinds if kind <= set(options.only)]
+    wanted = (each for each, kind in kinds if kind <= set(options.only))
+    work = [[problem for problem in each if problem.m <= options.most_tokens * top_of(problem)] for each in wanted]
     hopper.compile_variants(((p, v) for each in work for p in each for v in variants_of(p)), torch.bfloat16)
     if options.compile:
         return

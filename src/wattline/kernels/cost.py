@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from wattline.kernels.schemes import Operands
+from wattline.kernels.streaming import window_of
 from wattline.kernels.variants import GemmProblem, Variant
 
 CONSTANTS_FILE = Path(__file__).with_name("cost.json")
@@ -32,6 +33,7 @@ class Work(NamedTuple):
     stages: float
     streamed_bytes: float
     stragglers: float  # the empty share of a last turn of resident blocks, if there are several
+    flight_bytes: float  # of weights, by all blocks together
     split: float
     shares: float  # this and the rest are 0 or 1
     stacks: float
@@ -79,6 +81,7 @@ class Constants(msgspec.Struct, frozen=True):
     a_group: float = 50
     late_start: float = 500
     straggling: float = 200  # a stage, over the stages that a block has in flight
+    a_byte_in_flight: float = 1e-4
     launch: float = 4000
 
 
@@ -95,6 +98,7 @@ def work_of(problem: GemmProblem, variant: Variant, stages: int, sms: int, m_til
     pieces = variant.pieces(problem, last_wave, at_once) if last_wave else 1
     turns = blocks / at_once
     weight_bytes = variant.groups * problem.block_bytes
+    stage_bytes = round(min(blocks, at_once) * weight_bytes)
     read = min(m_tiles, problem.likely_tiles(problem.m) if variant.slots else m_tiles) if problem.experts else 1
     return Work(
         width=variant.channels if variant.upright(problem) else tokens,
@@ -112,6 +116,7 @@ def work_of(problem: GemmProblem, variant: Variant, stages: int, sms: int, m_til
         stages=stages,
         streamed_bytes=read * problem.weight_bytes,
         stragglers=-turns % 1 if turns > 1 else 0,
+        flight_bytes=stage_bytes * min(stages, window_of(problem, stage_bytes, turns <= 1)) * (not variant.slots),
         split=variant.split,
         shares=variant.share - 1,
         stacks=variant.stack - 1,
@@ -145,7 +150,7 @@ def clocks(work: Work, c: Constants) -> float:
 
     besides = c.a_split * (work.split - 1) + c.a_share * work.shares + c.a_stack * work.stacks
     besides += c.late_start * work.alone + (c.a_block + c.a_group * work.groups) * work.together
-    besides += c.straggling * work.stragglers * work.k_blocks / work.stages
+    besides += c.straggling * work.stragglers * work.k_blocks / work.stages + c.a_byte_in_flight * work.flight_bytes
     return _blended(c.blend, computing, streaming) * (1 + c.crowding * work.spare) + besides + c.launch
 
 

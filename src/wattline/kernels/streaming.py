@@ -17,7 +17,7 @@ def window_of(problem: GemmProblem, stage_bytes: int, one_wave: bool) -> int:
     """
     if problem.scheme == "w4a16":
         return max(2, round(5e6 / stage_bytes)) + bool(problem.experts)
-    return max(3, round(9e6 / stage_bytes)) if one_wave else MAX_STAGES
+    return max(3, round(9e6 / stage_bytes)) if one_wave and not problem.experts else MAX_STAGES
 
 
 def head_of(problem: GemmProblem, variant: Variant, stage_bytes: int) -> int:
