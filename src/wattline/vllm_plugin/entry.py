@@ -1,16 +1,9 @@
 """What vLLM calls in each of its processes."""
 
 import importlib.metadata
-import os
 
-from wattline.core.plugin import PLUGIN_RELEASES, SWITCH
+from wattline.core.plugin import DETERMINISTIC, PLUGIN_RELEASES, SWITCH, setting
 from wattline.vllm_plugin import log
-
-DETERMINISTIC = "deterministic"
-
-
-def setting() -> str:
-    return os.environ.get(SWITCH, "").strip().lower()
 
 
 def register() -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
+from wattline.core.plugin import DETERMINISTIC, setting
 from wattline.kernels import grouped
 from wattline.kernels.dispatch import HALVES, mix
 from wattline.kernels.experts import MOST_EXPERTS, PackedExperts, pack_experts
@@ -18,7 +19,6 @@ from wattline.kernels.records import QuantizedWeight
 from wattline.kernels.schemes import FP8_BLOCK
 from wattline.kernels.search import TOKEN_COUNTS
 from wattline.kernels.variants import GemmProblem
-from wattline.vllm_plugin.entry import DETERMINISTIC, setting
 from wattline.vllm_plugin.reasons import FIXED_SCALE, kind_of, say
 from wattline.vllm_plugin.weights import awq, block_fp8, eight_bit, four_bit
 
