@@ -28,6 +28,16 @@ def test_its_kernels_take_what_we_measured():
         assert np.abs(time_ratios(timings, fits[timings.kernel]) - 1).mean() < 0.08
 
 
+@pytest.mark.parametrize("card", ["h100", "h200"])
+@pytest.mark.parametrize("kernel", ["gemm_int8", "gemm_fp8", "gemm_fp8_block"])
+def test_quantizing_costs_by_the_input_so_deep_and_wide_weights_are_predicted_alike(card, kernel):
+    every = plugin_kernels(BENCHMARKS / f"results/against-vllm-{card}.jsonl")
+    bursts = next(each for each in every if each.kernel == kernel)
+    ratios, (op,) = time_ratios(bursts, coefficients().plugin[kernel]), bursts.ops
+    deep, wide = (ratios[(op.m >= 512) & chosen].mean() for chosen in (op.k > 2 * op.n, op.n > 2 * op.k))
+    assert deep == pytest.approx(wide, rel=0.05)
+
+
 @pytest.mark.parametrize("results", ["plugin-h100", "plugin-h200"])
 def test_servers_that_are_in_no_fit_run_inside_their_intervals(results, monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS / "vllm")

@@ -85,9 +85,14 @@ class Matmul(Struct, frozen=True):
         return self.result_bytes or _RESULT_BYTES[self.dtype]
 
     @property
+    def input_bytes(self) -> Size:
+        """Of one launch."""
+        return ELEMENT_BYTES[self.dtype] * self.k * self.m * self.groups
+
+    @property
     def activations(self) -> Size:
         """Bytes of one launch that its neighbours write or read, and that may therefore stay in L2."""
-        return (ELEMENT_BYTES[self.dtype] * self.k + self.written * self.n) * self.m * self.groups
+        return self.input_bytes + self.written * self.n * self.m * self.groups
 
     @property
     def bytes(self) -> Size:

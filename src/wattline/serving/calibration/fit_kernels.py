@@ -29,6 +29,7 @@ _RANGES = {
 _ENERGY_RANGES = {"energy": (0.3, 4.0, 0.5)}
 _WEIGHT_RANGES, _FEW_ROWS = {"weight_pj": (0.0, 200.0, 30.0)}, 128  # with more rows, the arithmetic's joules hide it
 _EXPERT_RANGES = {"routing_us": (0.0, 4.0, 0.6), "foreign_passes": (0.0, 20.0, 2.0), "tile_us": (0.0, 20.0, 1.0)}
+_INPUT_RANGES = {"input_passes": (0.0, 20.0, 2.0)}
 _CUTLASS_RANGES = {"ragged": (0.0, 4.0, 1.0), "tile_us": (0.0, 20.0, 1.0)}
 # One card's timings cannot tell slow reading from slow unpacking. Such kernels read as well as any other.
 _UNPACK_RANGES = {"unpack_clocks": (0.0, 400.0, 60.0), "memory": (0.92, 1.1, 0.1)}
@@ -59,6 +60,7 @@ def _fit(tables: Sequence[KernelTimings], like: KernelFit) -> tuple[float, Kerne
     ranges = _RANGES | (_ENERGY_RANGES if held_rows else {})
     ranges |= _WEIGHT_RANGES if any(rows <= _FEW_ROWS for rows in held_rows) else {}
     ranges |= _EXPERT_RANGES if tables[0].kernel.startswith("experts") else {}
+    ranges |= _INPUT_RANGES if like.input_passes else {}
     if like.cutlass:
         ranges = {name: each for name, each in ranges.items() if name != "tile"} | _CUTLASS_RANGES
     if isinstance(op := tables[0].ops[0], Matmul) and op.weight_bytes and op.dtype == "bf16":

@@ -135,8 +135,12 @@ def fit_plugin(path: Path, stock: dict[Kernel, KernelFit]) -> dict[Kernel, Kerne
     for timings in plugin_kernels(path):
         timed[timings.kernel].append(timings)
     for kernel, tables in timed.items():
-        peer = stock["gemm_w4a16" if kernel == "gemm_w4a16" else "gemm_fp8"]
-        like = fits[_SAME_CODE[kernel]] if kernel in _SAME_CODE else KernelFit(weight_pj=peer.weight_pj)
+        if kernel in _SAME_CODE:
+            like = fits[_SAME_CODE[kernel]]
+        elif kernel == "gemm_w4a16":
+            like = KernelFit(weight_pj=stock[kernel].weight_pj)
+        else:  # quantizing reads two bytes for each that it writes
+            like = KernelFit(weight_pj=stock["gemm_fp8"].weight_pj, input_passes=3.0)
         fits[kernel] = fit_kernel(tables, like, smooth=True)
     return fits
 

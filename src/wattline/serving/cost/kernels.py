@@ -27,6 +27,7 @@ class KernelFit(Struct, frozen=True, omit_defaults=True):
     compute: float = 1.0  # times the SMs' time
     tile: float = 0.0  # what a tile costs besides its work: rows of a GEMM, or microseconds of an attention block
     passes: float = 0.0  # over its activations, by other kernels: scaling, sorting and summing
+    input_passes: float = 0.0  # over a GEMM's input alone, where it quantizes that itself
     overlap: float = 1.0  # times the norm that joins memory time and SM time
     whole_rows: int = 0  # a GEMM's rows are padded to a power of two up to so many, and to a multiple of that beyond
     cutlass: bool = False  # a GEMM has the tiles of `cutlass.tiling`, and not the best ones for its shape
@@ -48,7 +49,8 @@ def kernel_demand(card: Card, op: Op, fit: KernelFit, gap_us: float = 0.0) -> De
     more = _gemm_work(card, op, fit, plain) if isinstance(op, Matmul) else _other_work(card, op, fit, plain)
     fixed_s = plain.fixed_s + launches * (fit.start_us + gap_us + more.start_us) * 1e-6
     fixed_s = np.maximum(fixed_s, plain.fixed_s / 10)
-    passed, byte_s = more.passes * op.activations * launches, 1e-9 / card.bandwidth_gb_s
+    quantized = fit.input_passes * op.input_bytes if isinstance(op, Matmul) else 0.0
+    passed, byte_s = (more.passes * op.activations + quantized) * launches, 1e-9 / card.bandwidth_gb_s
     moved, weights = passed + more.reread_bytes * launches, more.weights * launches
     # Time beyond a launch's own is that of small kernels, which keep the SMs awake.
     awake_j = card.energy.busy_w * (np.maximum(fixed_s - plain.fixed_s, 0.0) + passed * byte_s)
